@@ -1,0 +1,1 @@
+"""`recurra bench`: recurra beside the other libraries that are installed."""

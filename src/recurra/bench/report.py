@@ -1,0 +1,79 @@
+"""Running heats, and saying how they went."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from recurra.bench import race
+from recurra.bench.peak import peak
+from recurra.bench.suites import Heat
+
+Result = dict[str, Any]
+
+
+def measure(heat: Heat, threads: int, rounds: int, seconds: float) -> Result:
+    """Times are in seconds. `noise` is how far recurra's time is from that of a copy of itself."""
+    errors = [race.error(contestant, heat.expected) for contestant in heat.contestants]
+    copy = dataclasses.replace(heat.contestants[0], library="copy")
+    machine, peak_operations = peak(threads)
+    *times, copy_time, peak_time = race.race([*heat.contestants, copy, machine], rounds, seconds)
+    libraries: dict[str, Result] = {}
+    for index in sorted(range(len(times)), key=times.__getitem__):
+        contestant = heat.contestants[index]
+        if contestant.library not in libraries:
+            libraries[contestant.library] = {
+                "time": times[index],
+                "variant": contestant.variant,
+                "error": errors[index],
+            }
+            if heat.paced:
+                libraries[contestant.library]["paced"] = race.paced(contestant, 40 * rounds)
+    ours = libraries["recurra"]["time"]
+    fastest = next((name for name in libraries if name != "recurra"), None)
+    return {
+        "row": heat.name,
+        "libraries": libraries,
+        "fastest_peer": fastest,
+        "ratio": libraries[fastest]["time"] / ours if fastest else None,
+        "peak_gflops": peak_operations / peak_time / 1e9,
+        "share_of_peak": heat.operations / ours / (peak_operations / peak_time),
+        "noise": abs(copy_time / times[0] - 1),
+    }
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def heading(name_width: int) -> str:
+    return (
+        f"{'row':<{name_width}} {'recurra':>10} {'ratio':>7} {'of peak':>8} {'noise':>6} {'error':>8}  peers"
+    )
+
+
+def line(result: Result, name_width: int) -> str:
+    ours = result["libraries"]["recurra"]
+    peers = ", ".join(f"{k} {_duration(v['time'])}" for k, v in result["libraries"].items() if k != "recurra")
+    ratio = f"{result['ratio']:.2f}x" if result["ratio"] else "-"
+    return (
+        f"{result['row']:<{name_width}} {_duration(ours['time']):>10} {ratio:>7} {result['share_of_peak']:>8.0%} "
+        f"{result['noise']:>6.0%} {ours['error']:>8.1e}  {peers or 'none installed'}"
+    )
+
+
+def geometric_mean(results: Sequence[Result]) -> float | None:
+    ratios = [result["ratio"] for result in results if result["ratio"]]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def summary(results: Sequence[Result]) -> Iterator[str]:
+    if mean := geometric_mean(results):
+        worst = min((result for result in results if result["ratio"]), key=lambda result: result["ratio"])
+        yield f"\ngeometric mean {mean:.2f}x the fastest peer; lowest {worst['ratio']:.2f}x ({worst['row']})"
+    yield f"multiply-add peak {statistics.median(result['peak_gflops'] for result in results):.0f} GFLOP/s"
+    for result in results:
+        for library, timing in result["libraries"].items():
+            if "paced" in timing:
+                figures = ", ".join(f"{name} {_duration(value)}" for name, value in timing["paced"].items())
+                yield f"{result['row']} every 10 ms, {library}: {figures}"

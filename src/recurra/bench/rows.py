@@ -1,0 +1,85 @@
+"""The benchmark's recurrent problems."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from recurra.descriptors.rnn import RNNDescriptor
+from recurra.runtime.memory import Array
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cell: str
+    input: int
+    hidden: int
+    layers: int = 1
+    directions: int = 1
+    steps: int = 100
+    batch: int = 1
+    proj: int = 0
+    ragged: bool = False  # lengths are spread evenly from 1 to `steps`
+
+    @property
+    def descriptor(self) -> RNNDescriptor:
+        return RNNDescriptor(
+            self.cell, self.input, self.hidden,
+            num_layers=self.layers, bidirectional=self.directions == 2, proj_size=self.proj,
+        )  # fmt: skip
+
+    @property
+    def lengths(self) -> Array | None:
+        spread = np.linspace(self.steps, 1, self.batch).round().astype(np.int64)
+        return np.random.default_rng(0).permutation(spread) if self.ragged else None
+
+    @property
+    def operations(self) -> float:
+        """Of the products alone, in a forward pass."""
+        tokens = self.steps * self.batch if self.lengths is None else int(self.lengths.sum())
+        shapes = self.descriptor.weight_shapes.values()
+        return 2 * tokens * sum(math.prod(shape) for shape in shapes if len(shape) == 2)
+
+    def random_input(self) -> Array:
+        return np.random.default_rng(1).standard_normal((self.steps, self.batch, self.input), np.float32)
+
+
+ROWS = (
+    Row("vad-step", "lstm", 128, 128, steps=1),
+    Row("denoise-step", "gru", 256, 256, layers=3, steps=1),
+    Row("rollout-step", "lstm", 512, 128, steps=1, batch=8),
+    Row("amp", "lstm", 1, 18, layers=3, steps=4096),
+    Row("tiny", "gru", 8, 4, directions=2, steps=33, batch=64),
+    Row("vad-file", "lstm", 128, 128, steps=2000),
+    Row("diarize", "lstm", 60, 128, layers=4, directions=2, steps=589),
+    Row("ocr", "lstm", 256, 256, directions=2, steps=100),
+    Row("codec", "lstm", 512, 512, layers=2, steps=150),
+    Row("speaker", "lstm", 40, 256, layers=3, steps=160, batch=16),
+    Row("forecast", "lstm", 32, 40, layers=2, steps=96, batch=128),
+    Row("denoise", "gru", 256, 256, steps=200, batch=32),
+    Row("speech", "lstm", 512, 1024, layers=2, steps=50, batch=8, proj=512),
+    Row("large", "lstm", 512, 512, steps=50, batch=64),
+    Row("plain", "rnn_tanh", 128, 256, steps=100, batch=32),
+    Row("ragged", "gru", 64, 128, layers=2, directions=2, steps=200, batch=32, ragged=True),
+)
+
+
+def parse(text: str) -> Row:
+    """A row's name, or a shape such as "lstm,input=64,hidden=128,steps=50,batch=8"."""
+    for row in ROWS:
+        if row.name == text:
+            return row
+    cell, *settings = (part.strip() for part in text.split(","))
+    try:
+        fields = {name.strip(): int(value) for name, value in (setting.split("=") for setting in settings)}
+        row = Row(text, cell, ragged=bool(fields.pop("ragged", 0)), **fields)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"the row is {text!r}; expected one of {', '.join(row.name for row in ROWS)}, or "
+            "CELL,input=N,hidden=N and any of layers, directions, steps, batch, proj and ragged"
+        ) from None
+    if min(row.steps, row.batch) < 1 or row.directions not in (1, 2):
+        raise ValueError(f"the row is {text!r}; expected positive steps and batch, and 1 or 2 directions")
+    _ = row.descriptor  # validates the rest
+    return row

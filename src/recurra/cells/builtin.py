@@ -1,0 +1,49 @@
+"""The built-in cells. `gate[name]` is that gate's activation. Gates are in PyTorch's order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from recurra.cells import ops
+from recurra.cells.graph import Node
+from recurra.cells.trace import RecurrentProducts
+
+Nodes: TypeAlias = Sequence[Node]
+Activations: TypeAlias = Mapping[str, Callable[[Node], Node]]
+
+
+def rnn(wx: Nodes, rh: RecurrentProducts, state: Nodes, *, gate: Activations) -> tuple[Node]:
+    return (gate["h"](wx[0] + rh[0]),)
+
+
+def gru(
+    wx: Nodes, rh: RecurrentProducts, state: Nodes, *, gate: Activations, reset_after: bool
+) -> tuple[Node]:
+    (h,) = state
+    r = gate["r"](wx[0] + rh[0])
+    z = gate["z"](wx[1] + rh[1])
+    n = gate["n"](wx[2] + (r * rh[2] if reset_after else rh.of(2, r * h)))
+    return ((1 - z) * n + z * h,)
+
+
+def lstm(
+    wx: Nodes,
+    rh: RecurrentProducts,
+    state: Nodes,
+    *,
+    gate: Activations,
+    coupled: bool,
+    cell_clip: tuple[float, float] | None,
+    peephole: Nodes = (),
+) -> tuple[Node, Node]:
+    def peep(total: Node, index: int, cell: Node) -> Node:
+        return total + peephole[index] * cell if peephole else total
+
+    _, c = state
+    i = gate["i"](peep(wx[0] + rh[0], 0, c))
+    f = 1 - i if coupled else gate["f"](peep(wx[1] + rh[1], 1, c))
+    g = gate["g"](wx[2] + rh[2])
+    c = f * c + i * g
+    if cell_clip:
+        c = ops.clip(c, *cell_clip)
+    o = gate["o"](peep(wx[3] + rh[3], 2, c))
+    return o * gate["c"](c), c

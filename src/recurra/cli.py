@@ -1,0 +1,76 @@
+"""The `recurra` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from recurra.bench import report, rows, suites
+from recurra.jit import cache, targets
+from recurra.runtime import machine
+
+
+def facts() -> dict[str, str]:
+    kernels = cache.entries()
+    return {
+        "version": metadata.version("recurra"),
+        "cpu": f"{targets.host_cpu()}, {machine.cache_bytes() >> 10} KiB of L2 cache a core",
+        "target": f"{targets.current().name} (this machine runs {', '.join(targets.available())})",
+        "threads": str(machine.get_num_threads()),
+        "cache": f"{cache.directory()} ({len(kernels)} kernels, {sum(k.stat().st_size for k in kernels) >> 10} KiB)",
+    }
+
+
+def _info(_: argparse.Namespace) -> None:
+    for name, value in facts().items():
+        print(f"{name:<8} {value}")
+
+
+def _bench(options: argparse.Namespace) -> None:
+    chosen = [rows.parse(text) for text in options.rows] or rows.ROWS
+    if options.threads:
+        machine.set_num_threads(options.threads)
+    threads, width = machine.get_num_threads(), max(len(row.name) for row in chosen)
+    table = sys.stderr if options.json else sys.stdout
+    print(" " * 8 + report.heading(width), file=table)
+    results = []
+    for number, row in enumerate(chosen, 1):
+        print(f"{number:>3}/{len(chosen):<3} ", end="", file=table, flush=True)
+        results.append(
+            report.measure(suites.inference(row, threads), threads, options.rounds, options.seconds)
+        )
+        print(report.line(results[-1], width), file=table, flush=True)
+    print(*report.summary(results), sep="\n", file=table)
+    if options.json:
+        whole = {"machine": facts(), "rows": results, "geometric_mean": report.geometric_mean(results)}
+        print(json.dumps(whole, indent=2))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="recurra")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="show the CPU, target, threads and kernel cache").set_defaults(run=_info)
+    bench = commands.add_parser("bench", help="time recurra beside the libraries that are installed")
+    bench.set_defaults(run=_bench)
+    bench.add_argument(
+        "rows", nargs="*", metavar="ROW",
+        help="a row's name, or a shape such as lstm,input=64,hidden=128,steps=50,batch=8; by default every row",
+    )  # fmt: skip
+    bench.add_argument("--threads", type=_positive, help="the most threads that any contestant may use")
+    bench.add_argument("--rounds", type=_positive, default=5, help="turns for each contestant (default 5)")
+    bench.add_argument("--seconds", type=float, default=0.05, help="the length of a turn (default 0.05)")
+    bench.add_argument(
+        "--json", action="store_true", help="print JSON; the table then goes to standard error"
+    )
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (ValueError, ArithmeticError) as error:
+        parser.exit(2, f"recurra: {error}\n")

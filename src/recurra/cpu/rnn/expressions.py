@@ -1,0 +1,50 @@
+"""Lowering a cell's elementwise operations to vector instructions."""
+
+import operator
+from collections.abc import Callable
+
+from recurra.cells.graph import Node
+from recurra.jit import maths
+from recurra.jit.values import Type, Value, constant, fma, select
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negate": operator.neg,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "where": select,
+    "sigmoid": maths.sigmoid,
+    "tanh": maths.tanh,
+    "softplus": maths.softplus,
+    "expm1": maths.expm1,
+}
+
+
+def evaluate(
+    roots: list[Node], read: Callable[[Node], Value | None], element: Type, lanes: int
+) -> list[Value]:
+    """The values of `roots`. `read` gives those of the nodes that are in memory, and None for the rest."""
+    known: dict[Node, Value | None] = {}
+
+    def stored(node: Node) -> Value | None:
+        if node not in known:
+            known[node] = constant(node.data, element, lanes) if node.op == "constant" else read(node)
+        return known[node]
+
+    def compute(node: Node) -> Value:
+        if node.op == "add":
+            for product, other in (node.args, node.args[::-1]):
+                if product.op == "multiply" and stored(product) is None:
+                    return fma(value(product.args[0]), value(product.args[1]), value(other))
+        return _OPERATIONS[node.op](*map(value, node.args))
+
+    def value(node: Node) -> Value:
+        result = stored(node)
+        if result is None:
+            result = known[node] = compute(node)
+        return result
+
+    return [value(root) for root in roots]

@@ -1,0 +1,81 @@
+"""How threads share out a recurrent layer. Pure arithmetic on a cost model, in cycles."""
+
+from typing import NamedTuple
+
+from recurra.cpu.rnn.layout import StepLayout
+
+_SYNC = 700  # for a stage's results to reach the other threads...
+_SYNC_PER_PART = 50  # ...and more for each of them
+_START = 3000  # to bring in another thread
+_STAGE = 120  # latency and bookkeeping
+_EPILOGUE = 8  # for each vector that a product or a state brings in
+_NEAR_BYTES, _FAR_BYTES = 28, 18  # a cycle, from a core's own cache and from the shared one
+_AHEAD_ROWS = 96  # enough for the input product to hide the reading of its weights
+
+
+class Hardware(NamedTuple):
+    threads: int
+    cache_bytes: int
+
+
+class Plan(NamedTuple):
+    together: bool  # the directions run side by side
+    groups: int  # of rows, which never wait for each other
+    parts: int  # of the units, which meet after every stage
+    ahead: int  # steps whose input product is done at once; a power of two
+    cycles: float  # that a step of one direction takes
+
+    def __str__(self) -> str:
+        return (
+            f"{'directions side by side, ' * self.together}{self.groups} row group(s) x "
+            f"{self.parts} unit part(s), input product {self.ahead} step(s) ahead"
+        )
+
+
+def _step_cycles(layout: StepLayout, rows: int, parts: int, ahead: int, cache_bytes: int) -> float:
+    def share(width: int) -> float:
+        return min(1, -(-layout.granules(width) // parts) * layout.granule(width) / width)
+
+    vector_bytes = layout.target.vector_bytes
+    resident = sum(m.panels.bytes * share(m.units) for m in layout.recurrent.values())
+    near = min(1, 0.75 * cache_bytes / resident) if resident else 1
+    cycles = 0.0
+    for matrix in layout.matrices:
+        size = matrix.panels.bytes * share(matrix.units)
+        arithmetic = rows * size / vector_bytes / 2
+        if matrix is layout.ahead:
+            reading = size / _FAR_BYTES / ahead
+        else:
+            reading = size * (near / _NEAR_BYTES + (1 - near) / _FAR_BYTES)
+        cycles += max(arithmetic, reading) + 0.1 * min(arithmetic, reading)
+        cycles += rows * size / matrix.panels.depth / vector_bytes * _EPILOGUE / 2
+    meeting = _SYNC + _SYNC_PER_PART * parts + rows * layout.step.state_widths[0] * layout.itemsize / 16
+    return cycles + len(layout.step.stages) * (_STAGE + meeting * (parts > 1))
+
+
+def _ahead(layout: StepLayout, rows: int, steps: int, cache_bytes: int) -> int:
+    if layout.ahead is None:
+        return 1
+    wanted = _AHEAD_ROWS
+    if sum(matrix.panels.bytes for matrix in layout.matrices) < cache_bytes / 2:
+        wanted = 12 if rows < 6 else 1  # the weights stay near anyway; only fill the tile
+    return 1 << (min(steps, -(-wanted // rows)) - 1).bit_length()
+
+
+def plan(layout: StepLayout, directions: int, steps: int, batch: int, algo: str, hardware: Hardware) -> Plan:
+    """The split that should finish first, among those that `algo` allows."""
+    most_parts = 1 if algo == "standard" else max(layout.granules(s.width) for s in layout.step.stages)
+    options = []
+    for together in {False, directions > 1 and hardware.threads > 1}:
+        threads = hardware.threads // directions if together else hardware.threads
+        every_split = range(1, min(threads, most_parts) + 1)
+        for parts in every_split[-1:] if algo.startswith("persist") else every_split:
+            most_groups = min(batch, threads // parts)
+            for wanted in {most_groups >> halvings for halvings in range(most_groups.bit_length())}:
+                rows = -(-batch // wanted)
+                groups, ahead = -(-batch // rows), _ahead(layout, rows, steps, hardware.cache_bytes)
+                cycles = _step_cycles(layout, rows, parts, ahead, hardware.cache_bytes)
+                used = groups * parts * (directions if together else 1)
+                total = cycles * steps * (1 if together else directions) + _START * (used - 1) ** 0.5
+                options.append((total, Plan(together, groups, parts, ahead, cycles)))
+    return min(options)[1]

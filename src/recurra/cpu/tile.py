@@ -1,0 +1,69 @@
+"""The one matrix-product tile: a block of sums held in registers."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from recurra.jit.control import Variable, loop
+from recurra.jit.targets import Target
+from recurra.jit.values import Index, Value, fma, integer
+
+Sums: TypeAlias = list[list[Value]]  # [row][vector]
+
+_MOST_ROWS = 8  # each row takes an address register
+_UNROLL = 4
+
+
+def tile_rows(target: Target, vectors: int) -> int:
+    """The most rows that fit in the registers beside a row of `vectors` and one broadcast."""
+    return min(_MOST_ROWS, (target.registers - vectors - 1) // vectors)
+
+
+def tile_vectors(target: Target, rows: int) -> int:
+    """The most vectors that fit in the registers beside `rows` broadcasts and one vector."""
+    return min(12, (target.registers - rows - 1) // rows)
+
+
+def tile(
+    initial: Sequence[Sequence[Value]],
+    depth: Index,
+    left: Callable[[int, Value], Value],
+    right: Callable[[int, Value], Value],
+    epilogue: Callable[[Sums], None],
+    ahead: Callable[[Value], None] | None = None,
+) -> None:
+    """Add left(row, k) * right(vector, k) to `initial` for each k below `depth`, in order.
+
+    Every sum has the same order whatever the tile's shape, so how rows are shared out changes no bit.
+    `ahead(k)` may prefetch.
+    """
+    sums = [[Variable(value) for value in row] for row in initial]
+    rows, vectors = range(len(sums)), range(len(sums[0]))
+
+    def accumulate(k: Value) -> None:
+        if ahead:
+            ahead(k)
+        # The shorter side stays in registers while the longer one passes by.
+        if len(rows) < len(vectors):
+            scalars = [left(row, k) for row in rows]
+            for vector in vectors:
+                weights = right(vector, k)
+                for row in rows:
+                    sums[row][vector].set(fma(weights, scalars[row], sums[row][vector].get()))
+        else:
+            columns = [right(vector, k) for vector in vectors]
+            for row in rows:
+                scalar = columns[0].like(left(row, k))
+                for vector in vectors:
+                    sums[row][vector].set(fma(columns[vector], scalar, sums[row][vector].get()))
+
+    unrolled = depth - depth % _UNROLL
+    for k in loop(0, unrolled, _UNROLL):
+        for offset in range(_UNROLL):
+            accumulate(k + offset)
+    if isinstance(depth, int):
+        for last in range(depth - depth % _UNROLL, depth):
+            accumulate(integer(last))
+    else:
+        for k in loop(unrolled, depth):
+            accumulate(k)
+    epilogue([[total.get() for total in row] for row in sums])

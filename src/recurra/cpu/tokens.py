@@ -1,0 +1,75 @@
+"""Arrays with one row for each token (a step of one sequence), and the kernel that moves their rows."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from recurra.jit.compiler import Signature, Source, kernel
+from recurra.jit.control import loop, when
+from recurra.jit.values import FLOATS, I64, Index, Pointer, Value, constant, select, target
+from recurra.runtime.job import Recording, Task
+
+
+class Tokens(NamedTuple):
+    """Row `token` starts `token * stride` elements after `address`."""
+
+    address: int
+    stride: int
+
+    def columns_from(self, column: int, itemsize: int) -> "Tokens":
+        return Tokens(self.address + column * itemsize, self.stride)
+
+    def arguments(self, name: str) -> dict[str, int]:
+        return {name: self.address, f"{name}.stride": self.stride}
+
+
+def token_row(task: Task, name: str, token: Index, itemsize: int) -> Pointer:
+    """From inside a task: a row of the array that `Tokens.arguments(name)` gave."""
+    return task.pointer(name, FLOATS[itemsize]) + task.integer(f"{name}.stride") * token
+
+
+def share_of_tokens(task: Task) -> tuple[Value, Value]:
+    first, count, tasks = task.integer("first"), task.integer("count"), task.integer("tasks")
+    return first + count * task.index // tasks, first + count * (task.index + 1) // tasks
+
+
+def over_tokens(
+    recording: Recording, source: Source, specialisation: tuple[int, ...], arguments: dict[str, int],
+    tokens: range, cycles_each: float,
+) -> None:  # fmt: skip
+    """Record a kernel whose tasks share out `tokens` by `share_of_tokens`."""
+    cycles = len(tokens) * cycles_each
+    tasks = recording.tasks_for(cycles, len(tokens))
+    arguments = arguments | {"first": tokens.start, "count": len(tokens), "tasks": tasks}
+    recording.add(kernel(source, *specialisation), arguments, cycles=cycles, tasks=tasks)
+
+
+def add_rows(signature: Signature, itemsize: int, width: int, terms: int) -> None:
+    task = Task(signature)
+    lanes = target().lanes(itemsize)
+    for token in loop(*share_of_tokens(task)):
+        result, *sources = (
+            token_row(task, name, token, itemsize) for name in ("result", *map(str, range(terms)))
+        )
+        for column, count in pieces(width, lanes):
+            first, *others = ((source + column).load(count) for source in sources)
+            (result + column).store(sum(others, first))
+
+
+def pieces(width: int, lanes: int) -> Iterator[tuple[Index, int]]:
+    """(column, count) for the whole vectors of a row, as one loop, and then for what is left."""
+    for column in loop(0, width - width % lanes, lanes):
+        yield column, lanes
+    if width % lanes:
+        yield width - width % lanes, width % lanes
+
+
+def add(
+    recording: Recording, result: Tokens, terms: list[Tokens], tokens: range, width: int, itemsize: int
+) -> None:
+    """Record result = the sum of `terms`, which for one term is a copy."""
+    arguments = result.arguments("result")
+    for index, term in enumerate(terms):
+        arguments |= term.arguments(str(index))
+    over_tokens(
+        recording, add_rows, (itemsize, width, len(terms)), arguments, tokens, 4 + width * itemsize / 8
+    )

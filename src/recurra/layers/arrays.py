@@ -1,0 +1,96 @@
+"""Checking and converting the arrays that users pass. Kernels trust whatever leaves this file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recurra.runtime.memory import Array
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked entries; expected a plain array, as from .filled()")
+    if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy refuses while it has a graph or is bfloat16
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def floats(name: str, value: Any, dtype: np.dtype[Any] | None = None) -> Array:
+    """Real numbers as an aligned array of `dtype`, or in their own type."""
+    if type(value) is np.ndarray and value.dtype is dtype and value.flags.aligned:
+        return value
+    array = _as_array(name, value)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{name} has type {array.dtype}; expected real numbers")
+    with np.errstate(over="ignore"):  # what is too large becomes infinite, and saturates a gate
+        return np.require(array, dtype, "A")
+
+
+def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str = "") -> Array:
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape}{meaning and ': '}{meaning}")
+    return array
+
+
+def states(
+    name: str, value: Any, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any]
+) -> list[Array] | None:
+    """One array for each state, from an array or, where the cell has several, a tuple of them."""
+    if value is None:
+        return None
+    if len(shapes) == 1:
+        parts = {name: value[0] if isinstance(value, tuple) and len(value) == 1 else value}
+    elif isinstance(value, tuple | list) and len(value) == len(shapes):
+        parts = {f"{name}[{index}]": part for index, part in enumerate(value)}
+    else:
+        found = f"{len(value)} entries" if isinstance(value, tuple | list) else f"type {type(value).__name__}"
+        raise TypeError(f"{name} has {found}; expected a tuple of {len(shapes)} arrays")
+    return [
+        check_shape(label, floats(label, part, dtype), shape, "[layers * directions, batch, width]")
+        for (label, part), shape in zip(parts.items(), shapes, strict=True)
+    ]
+
+
+def one_or_tuple(arrays: Sequence[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def lengths(value: Any, steps: int, rows: int) -> Array | None:
+    if value is None:
+        return None
+    array = check_shape("lengths", _as_array("lengths", value), (rows,), "one for each row")
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"lengths has type {array.dtype}; expected integers")
+    wrong = ~((array >= 0) & (array <= steps) & (array == np.round(array)))
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise ValueError(f"lengths[{row}] is {array[row]}; expected an integer from 0 to {steps}")
+    return array.astype(np.int64)
+
+
+def flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """Booleans, from booleans or from zeros and ones."""
+    array = check_shape(name, _as_array(name, value), shape)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} has type {array.dtype}; expected booleans")
+    result = array.astype(bool)
+    if array.dtype.kind != "b" and (array != result).any():
+        raise ValueError(f"{name} holds {array[array != result][0]}; expected booleans, or 0 and 1")
+    return result
+
+
+def rows(value: Any, count: int) -> Array:
+    """Row numbers, from one number, several, or a boolean mask."""
+    array = _as_array("rows", value)
+    if array.dtype.kind == "b":
+        return np.flatnonzero(check_shape("rows", array, (count,), "a mask has one entry for each row"))
+    if array.size and (array.dtype.kind not in "iu" or array.ndim > 1):
+        raise TypeError(f"rows is {value!r}; expected row numbers or a boolean mask")
+    if array.size and (array.min() < -count or array.max() >= count):
+        raise IndexError(f"rows is {value!r}; expected numbers below the batch size, {count}")
+    return array.astype(np.int64)

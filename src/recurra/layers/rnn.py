@@ -1,0 +1,185 @@
+"""A recurrent network with its weights, called on NumPy arrays."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+from recurra.cpu.rnn.forward import Shape
+from recurra.descriptors import checks
+from recurra.descriptors.cell import CellDescriptor
+from recurra.descriptors.rnn import RNNDescriptor
+from recurra.layers import storage
+from recurra.layers import weights as named_weights
+from recurra.layers.call import Call
+from recurra.layers.formats import cudnn, keras, onnx
+from recurra.layers.stream import Stream
+from recurra.layers.weights import Source
+from recurra.runtime import machine
+from recurra.runtime.memory import Array
+from recurra.runtime.pool import own_team
+from recurra.stack.engine import Snapshot, engine_for
+
+
+class RNN:
+    """A stack of recurrent layers. It holds its own copy of the weights, and never changes.
+
+    >>> rnn = RNN(RNNDescriptor("gru", input_size=3, hidden_size=8))
+    >>> y, h = rnn([[[0.5, 1.0, -1.0]]] * 10)
+    >>> y.shape, h.shape
+    ((10, 1, 8), (1, 1, 8))
+
+    Args:
+        weights: PyTorch's names to arrays, or the path of an .npz or .safetensors file of them.
+            None draws them as PyTorch does, from `seed`.
+        prefix: which layer to take, where `weights` holds several.
+    """
+
+    def __init__(
+        self,
+        descriptor: RNNDescriptor,
+        weights: Source | None = None,
+        *,
+        prefix: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(descriptor, RNNDescriptor):
+            raise TypeError(f"descriptor has type {type(descriptor).__name__}; expected an RNNDescriptor")
+        found = (
+            named_weights.initial(descriptor, seed)
+            if weights is None
+            else named_weights.select(weights, prefix)
+        )
+        self._weights = named_weights.checked(descriptor, found)
+        self._engine = engine_for(descriptor)
+
+    @property
+    def descriptor(self) -> RNNDescriptor:
+        return self._engine.descriptor
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Read-only arrays under PyTorch's names."""
+        return MappingProxyType(self._weights)
+
+    def with_weights(self, weights: Source) -> Self:
+        """The same network with other weights."""
+        return type(self)(self.descriptor, weights)
+
+    def __repr__(self) -> str:
+        return f"RNN({self.descriptor})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.descriptor, self._weights)
+
+    @functools.cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._engine, self._weights, own_team(), machine.get_num_threads())
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        resets: Any = None,
+        batch_first: bool = False,
+        all_states: bool = False,
+        *,
+        reset_state: Any = None,
+    ) -> tuple[Array, Any]:
+        """Run over whole sequences, and return the output and the final state.
+
+        Args:
+            x: [steps, batch, input], or [batch, steps, input] with `batch_first`, or [steps, input] for
+                one sequence, whose output and states have no batch axis either.
+            state: [layers * directions, batch, width], or a tuple (h, c) of those. None means zeros.
+            lengths: each row's number of steps. Outputs past it are zero.
+            resets: booleans laid out like x. No state passes between step t - 1 and a marked step t.
+            all_states: return each state after every step: [steps, layers * directions, batch, width].
+            reset_state: shaped like `state`; what a row restarts from after a reset, if not zero.
+        """
+        call = Call(self._engine, x, state, lengths, resets, reset_state, batch_first, all_states)
+        y, final = self._engine.forward(
+            call.inputs, self._snapshot.slots, own_team(), machine.get_num_threads()
+        )
+        return call.sequence_out(y), call.states_out(final)
+
+    def stream(self, batch: int = 1) -> Stream:
+        """A stream of `batch` sequences, which start from zero states."""
+        return Stream(self._engine, self._snapshot, batch)
+
+    def prepare(self, batch: int = 1) -> Self:
+        """Compile every kernel now, so that no call has to. Only "persist_dynamic" needs `batch`."""
+        batch = checks.integer("batch", batch, 1, 1 << 31)
+        _ = self._snapshot
+        for resets in (False, True):
+            for all_states in (False, True):
+                self._engine.job(Shape(1, batch, None, resets, all_states, 1))
+        return self
+
+    @classmethod
+    def from_weights(cls, weights: Source, *, prefix: str | None = None, **fields: Any) -> Self:
+        """A network for weights under PyTorch's names. `fields` of the descriptor override what they show."""
+        found = named_weights.select(weights, prefix)
+        return cls(named_weights.infer(found, {**_saved_fields(weights), **fields}), found)
+
+    @classmethod
+    def from_keras(cls, weights: Sequence[Any], **options: Any) -> Self:
+        """A network for a Keras layer's `get_weights()`, or a list of those for a stack.
+
+        Options are the layer's `activation`, `recurrent_activation`, `reset_after` and `go_backwards`,
+        a `Bidirectional` wrapper's `merge_mode`, and any descriptor fields.
+        """
+        return cls(*keras.read(weights, **options))
+
+    def to_keras(self) -> list[Any]:
+        """The arrays for a Keras layer's `set_weights`; for a stack, a list of them for each layer."""
+        return keras.write(self.descriptor, self._weights)
+
+    @classmethod
+    def from_onnx(cls, W: Any, R: Any, B: Any = None, P: Any = None, **attributes: Any) -> Self:
+        """A layer for the weights and attributes of an ONNX RNN, GRU or LSTM node."""
+        return cls(*onnx.read(W, R, B, P, **attributes))
+
+    def to_onnx(self, layer: int | None = None) -> dict[str, Any]:
+        """One layer's W, R, B, P and attributes, as `from_onnx` takes them."""
+        return onnx.write(self.descriptor, self._weights, layer)
+
+    @classmethod
+    def from_cudnn(cls, descriptor: RNNDescriptor, flat: Any) -> Self:
+        """A network for cuDNN's flat weight buffer."""
+        return cls(descriptor, cudnn.read(descriptor, flat))
+
+    def to_cudnn(self) -> Array:
+        return cudnn.write(self.descriptor, self._weights)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file that `recurra.load` reads. It replaces `path` whole or not at all."""
+        storage.write(path, "rnn", self.descriptor, self._weights)
+
+
+def _saved_fields(source: Source) -> dict[str, Any]:
+    """The descriptor's fields, if `source` is a file that `RNN.save` wrote."""
+    if isinstance(source, Mapping) or named_weights.is_archive(path := Path(source).expanduser()):
+        return {}
+    kind, fields = storage.read_description(path) or ("rnn", {})
+    if kind != "rnn":
+        raise ValueError(f"{path} holds a layer of kind {kind!r}; expected 'rnn'")
+    try:
+        if isinstance(fields.get("mode"), dict):
+            fields["mode"] = CellDescriptor(**fields["mode"])
+        if fields:
+            RNNDescriptor(**fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a damaged descriptor: {error}") from None
+    return fields
+
+
+def load(path: str | os.PathLike[str]) -> RNN:
+    """The layer that `save` wrote."""
+    fields = _saved_fields(path)
+    if not fields:
+        raise ValueError(f"{path} has no recurra descriptor; for plain weights use RNN.from_weights")
+    return RNN(RNNDescriptor(**fields), path)

@@ -1,0 +1,141 @@
+"""Feeding a network step by step, or chunk by chunk, with its state carried along."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from recurra.cpu.rnn.forward import Shape
+from recurra.descriptors import checks
+from recurra.layers import arrays
+from recurra.runtime import machine
+from recurra.runtime.memory import Array, Block, address
+from recurra.runtime.pool import own_team
+from recurra.stack.batch import Batch
+from recurra.stack.engine import Engine, Inputs, Snapshot
+
+MAX_BATCH = 1 << 31
+
+
+class Stream:
+    """Made by `RNN.stream`. Calls from several threads take turns."""
+
+    def __init__(self, engine: Engine, snapshot: Snapshot, batch: int) -> None:
+        d = engine.descriptor
+        if d.bidirectional or d.reverse:
+            field = "bidirectional" if d.bidirectional else "reverse"
+            raise ValueError(
+                f"{field} is {getattr(d, field)!r}; expected False, as a stream cannot see ahead"
+            )
+        self.batch = checks.integer("batch", batch, 1, MAX_BATCH)
+        self._engine, self._snapshot, self._dtype = engine, snapshot, engine.dtype
+        self._step_shape = (self.batch, d.input_size)
+        self._x = np.zeros(self._step_shape, self._dtype)
+        self._y = np.zeros((self.batch, d.output_size), self._dtype)
+        # A step reads one set of states and writes the other, so one that is interrupted changes nothing.
+        self._states, self._current = (engine.zero_state(self.batch), engine.zero_state(self.batch)), 0
+        self._lock = threading.Lock()
+        self._prepare_step(machine.get_num_threads())
+
+    def _prepare_step(self, threads: int) -> None:
+        """Bind everything that a single step needs, so that a call only copies x in and y out."""
+        shape = Shape(1, self.batch, None, False, False, threads)
+        job = self._engine.job(shape)
+        self._engine.explain(job, shape)
+        own_team()
+        slots = []
+        for current in (0, 1):
+            bound = self._snapshot.slots | {"x": address(self._x), "y": address(self._y), "calls": current}
+            for name, states in (("initial", self._states[current]), ("final", self._states[1 - current])):
+                bound |= {f"{name}{index}": address(state) for index, state in enumerate(states)}
+            slots.append(job.bind(bound))
+        self._job, self._slots, self._workspace, self._threads = (
+            job,
+            slots,
+            Block(job.workspace_bytes),
+            threads,
+        )
+
+    def __call__(self, x: Any, out: Array | None = None) -> Array:
+        """The output for a step, [batch, input], or for a chunk, [steps, batch, input].
+
+        The result is a new array, or `out`.
+        """
+        if type(x) is not np.ndarray or x.dtype is not self._dtype:
+            x = arrays.floats("x", x, self._dtype)
+        if x.shape != self._step_shape:
+            return self._chunk(x, out)
+        if out is not None:
+            self._check_out(out, self._y.shape)
+        with self._lock:
+            if (threads := machine.get_num_threads()) != self._threads:
+                self._prepare_step(threads)
+            self._x[...] = x
+            self._job.run(own_team(), self._slots[self._current], self._workspace)
+            self._current ^= 1
+            if out is None:
+                return self._y.copy()
+            out[...] = self._y
+            return out
+
+    def _chunk(self, x: Array, out: Array | None) -> Array:
+        if x.shape[1:] != self._step_shape:
+            rows, width = self._step_shape
+            raise ValueError(f"x has shape {x.shape}; expected ({rows}, {width}) or (steps, {rows}, {width})")
+        if out is not None:
+            self._check_out(out, (len(x), *self._y.shape))
+        with self._lock:
+            inputs = Inputs(
+                Batch(len(x), self.batch), arrays.floats("x", x, self._dtype), self._states[self._current]
+            )
+            y, state = self._engine.forward(
+                inputs, self._snapshot.slots, own_team(), machine.get_num_threads()
+            )
+            self._replace_state(state)
+        if out is None:
+            return y
+        out[...] = y
+        return out
+
+    def _check_out(self, out: Any, shape: tuple[int, ...]) -> None:
+        if not isinstance(out, np.ndarray) or out.dtype != self._dtype:
+            raise TypeError(
+                f"out has type {getattr(out, 'dtype', type(out).__name__)}; expected a {self._dtype} array"
+            )
+        if not arrays.check_shape("out", out, shape).flags.writeable:
+            raise ValueError("out is read-only; expected an array that can be written")
+
+    def _replace_state(self, state: list[Array]) -> None:
+        for home, new in zip(self._states[1 - self._current], state, strict=True):
+            home[...] = new
+        self._current ^= 1
+
+    @property
+    def state(self) -> Any:
+        """A read-only copy of the state, shaped as `RNN` returns it. Assign to set it; None means zeros."""
+        with self._lock:
+            copies = [state.copy() for state in self._states[self._current]]
+        for copy in copies:
+            copy.flags.writeable = False  # a write to a copy would be lost without a word
+        return arrays.one_or_tuple(copies)
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self.reset(state=value)
+
+    def reset(self, rows: Any = None, state: Any = None) -> None:
+        """Restart `rows` (numbers, or a boolean mask; by default all) from zero, or from `state`.
+
+        `state` holds those rows only: [layers, len(rows), width].
+        """
+        chosen = np.arange(self.batch) if rows is None else arrays.rows(rows, self.batch).reshape(-1)
+        shapes = [(len(home), len(chosen), home.shape[2]) for home in self._states[0]]
+        values = arrays.states("state", state, shapes, self._dtype)
+        with self._lock:
+            for index, home in enumerate(self._states[self._current]):
+                home[:, chosen] = 0 if values is None else values[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "a stream cannot be copied or pickled; make another with rnn.stream() and set its state"
+        )

@@ -1,0 +1,142 @@
+"""Weights under PyTorch's names: reading them, finding a layer among others, and checking them."""
+
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recurra.descriptors.rnn import BIASES, MODES, RNNDescriptor, weight_name
+from recurra.layers import arrays, storage
+from recurra.runtime.memory import Array
+
+Source = Mapping[str, Any] | str | os.PathLike[str]
+
+# An RNNCell's weights have no layer suffix.
+_NAME = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh)|peephole)(?:_l(\d+)(_reverse)?)?")
+
+
+def _read_npz(path: Path) -> dict[str, Array]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            if not any(name.endswith(".pkl") for name in archive.files):
+                return dict(archive)
+    except (ValueError, EOFError, zipfile.BadZipFile, OSError) as error:
+        raise ValueError(f"{path} is not a readable .npz file of plain arrays: {error}") from None
+    raise ValueError(_pickle_message(path))
+
+
+def _pickle_message(path: Path) -> str:
+    return (
+        f"{path} is a pickled checkpoint, which recurra does not open; expected .npz or .safetensors. "
+        "Pass torch.load(path, weights_only=True) instead"
+    )
+
+
+def read(source: Source) -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"weights has type {type(source).__name__}; expected a mapping of names to arrays, or a path"
+        )
+    path = Path(source).expanduser()
+    return _read_npz(path) if is_archive(path) else storage.read_tensors(path)
+
+
+def is_archive(path: Path) -> bool:
+    """Whether the file is a zip archive, whatever its name says. A pickle is refused."""
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start.startswith(b"\x80") and start[8:] != b"{":  # a safetensors header's length can begin so too
+        raise ValueError(_pickle_message(path))
+    return start.startswith(b"PK\x03\x04")
+
+
+def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    """A checkpoint often holds its weights one level down, as {"model": ..., "epoch": ...}."""
+    for name, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def select(source: Source, prefix: str | None = None) -> dict[str, Array]:
+    """The arrays of the one recurrent layer in `source`, or of that under `prefix`, without the prefix."""
+    entries = dict(_flatten(read(source)))
+    layers = sorted({m[1] for name in entries if (m := re.fullmatch(r"(.*?)weight_hh(_l0)?", name))})
+    if prefix is not None:
+        layers = [found for found in layers if found.rstrip("./") == prefix.rstrip("./")] or layers
+        if len(layers) != 1 or layers[0].rstrip("./") != prefix.rstrip("./"):
+            raise ValueError(f"prefix is {prefix!r}; expected one of {layers}")
+    if not layers:
+        raise ValueError(f"weights has no weight_hh_l0 under any prefix; its names begin {list(entries)[:8]}")
+    if len(layers) > 1:
+        raise ValueError(f"weights holds several recurrent layers; choose one with prefix=, from {layers}")
+    selected: dict[str, Array] = {}
+    for full_name, value in entries.items():
+        name = full_name.removeprefix(layers[0])
+        if full_name.startswith(layers[0]) and not re.search("[./]", name):  # deeper names are other layers'
+            name += "_l0" if (match := _NAME.fullmatch(name)) and match[2] is None else ""
+            if name in selected:
+                raise ValueError(f"weights has {name} both with and without its layer suffix; expected one")
+            selected[name] = arrays.floats(f"weights[{full_name!r}]", value)
+    return selected
+
+
+def infer(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescriptor:
+    """The descriptor that the shapes show. `fields` override it, and fill in what shapes cannot show."""
+    for name in ("weight_hh_l0", "weight_ih_l0", "weight_hr_l0"):
+        if name in weights and (weights[name].ndim != 2 or not weights[name].size):
+            raise ValueError(f"weights[{name!r}] has shape {weights[name].shape}; expected a matrix")
+    rows, recurrent = weights["weight_hh_l0"].shape
+    hidden = weights["weight_hr_l0"].shape[1] if "weight_hr_l0" in weights else recurrent
+    mode: Any = {hidden: "rnn_tanh", 3 * hidden: "gru", 4 * hidden: "lstm"}.get(rows)
+    if mode is None:
+        raise ValueError(
+            f"weights['weight_hh_l0'] has shape {(rows, recurrent)}; expected 1, 3 or 4 times {hidden} rows"
+        )
+    bidirectional: bool | str = "weight_hh_l0_reverse" in weights
+    if bidirectional and "weight_ih_l1" in weights and weights["weight_ih_l1"].shape[-1:] == (recurrent,):
+        bidirectional = "sum"
+    layers = 1
+    while weight_name("weight_hh", layers, 0) in weights:
+        layers += 1
+    biases = tuple(name for name in BIASES["double"] if f"{name}_l0" in weights)
+    inferred = {
+        "mode": MODES[mode].replace(peepholes=True) if mode == "lstm" and "peephole_l0" in weights else mode,
+        "input_size": weights["weight_ih_l0"].shape[1] if "weight_ih_l0" in weights else hidden,
+        "hidden_size": hidden,
+        "num_layers": layers,
+        "proj_size": recurrent if "weight_hr_l0" in weights else 0,
+        "bidirectional": bidirectional,
+        "bias": next(name for name, present in BIASES.items() if present == biases),
+        "dtype": "float64" if weights["weight_hh_l0"].dtype.name == "float64" else "float32",
+    }
+    return RNNDescriptor(**{**inferred, **fields})
+
+
+def checked(descriptor: RNNDescriptor, weights: Mapping[str, Array]) -> dict[str, Array]:
+    """Read-only copies, in the descriptor's order and type, of exactly the weights that it has."""
+    shapes = descriptor.weight_shapes
+    if unused := [name for name in weights if name not in shapes]:
+        raise ValueError(f"weights has {', '.join(unused)}, which the descriptor does not use: {descriptor}")
+    if missing := [name for name in shapes if name not in weights]:
+        hint = "; a layer without it needs input_mode='skip'" * ("weight_ih_l0" in missing)
+        raise ValueError(f"weights lacks {', '.join(missing)}{hint}")
+    copies = {}
+    for name, shape in shapes.items():
+        array = arrays.check_shape(f"weights[{name!r}]", weights[name], shape)
+        copies[name] = np.array(array, descriptor.dtype, order="C")
+        copies[name].flags.writeable = False
+    return copies
+
+
+def initial(descriptor: RNNDescriptor, seed: int | None) -> dict[str, Array]:
+    """Uniform within 1 / sqrt(hidden size) of zero, as PyTorch's are."""
+    generator, bound = np.random.default_rng(seed), descriptor.hidden_size**-0.5
+    return {name: generator.uniform(-bound, bound, shape) for name, shape in descriptor.weight_shapes.items()}

@@ -1,0 +1,1 @@
+"""Threads, scratch memory, and running kernels as jobs."""

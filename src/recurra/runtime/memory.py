@@ -1,0 +1,61 @@
+"""Aligned blocks of memory, kept between calls because fresh pages cost more than small kernels do."""
+
+import ctypes
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+LINE = 64  # bytes in a cache line
+_KEPT_BYTES = 256 << 20
+_KEPT_BLOCKS = 16
+_DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the header
+_word_at = ctypes.c_size_t.from_address
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, at a tenth of the cost."""
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def padded_stride(width: int, itemsize: int) -> int:
+    """A row stride, in elements, at which a column's elements do not compete for one cache set."""
+    if width * itemsize <= LINE // 2:
+        return width
+    lines = round_up(width * itemsize, LINE) // LINE
+    return (lines + (lines % 4 == 0)) * LINE // itemsize
+
+
+class Block:
+    """Uninitialised memory that starts on a page."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._owner = np.empty(size + 4096, np.uint8)
+        self.address = round_up(address(self._owner), 4096)
+
+
+_idle: list[Block] = []  # list operations are atomic, so this needs no lock
+
+
+def borrow(size: int) -> Block:
+    """The most recently used idle block that fits without much waste, or a new one."""
+    for block in _idle[::-1]:
+        if size <= block.size <= 2 * size + (1 << 20):
+            try:
+                _idle.remove(block)
+            except ValueError:  # another thread took it
+                continue
+            return block
+    return Block(size + size // 8)  # room for a slightly longer input next time
+
+
+def give_back(block: Block) -> None:
+    _idle.append(block)
+    while len(_idle) > _KEPT_BLOCKS or sum([each.size for each in _idle]) > _KEPT_BYTES:
+        del _idle[:1]

@@ -1,0 +1,187 @@
+"""Our own thread team: workers that spin briefly after a job and then sleep on a lock.
+
+Threads and locks are those of Python's C API, which exist on every system and need no GIL.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, Protocol
+
+from recurra.jit.compiler import Signature, kernel
+from recurra.jit.control import Variable, call, loop, repeat_while, when
+from recurra.jit.system import compare_and_set, exchange, load_acquire, relax
+from recurra.jit.values import I8, I64, Pointer, Value, integer, minimum, select
+from recurra.runtime import scheduler
+from recurra.runtime.layout import COUNTER_WORDS, Frame
+from recurra.runtime.memory import round_up
+
+MAX_THREADS = 1024
+_SPINS = 64  # between offers of the core to other threads
+_OFFERS = 64  # before a worker sleeps: about 0.1 ms in all
+_WAKE_CYCLES = 200_000  # a shorter job does not wake the workers...
+_BURST_SECONDS = 250e-6  # ...unless it follows another this closely
+
+Launcher = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+
+
+class Team(Protocol):
+    """Threads that can run jobs. A front end may lend its own."""
+
+    address: int  # goes into the frame
+    launch: Callable[[bytes], int]  # runs a slice of the frame's job; true if there is more
+
+    def hire(self, threads: int, cycles: int) -> int:
+        """How many threads to use now, for a job of about `cycles` that can use `threads`."""
+
+
+class _Pool(IntEnum):
+    WORK = 0
+    YIELD_CORE = 1
+    ACQUIRE = 2
+    RELEASE = 3
+    BUSY = COUNTER_WORDS  # a caller has the workers; others run alone
+
+
+class _Mailbox(IntEnum):
+    STATE = 0
+    FRAME = 1
+    LOCK = 2
+    POOL = 3
+    THREAD = 4
+
+
+class _State(IntEnum):
+    SPINNING = 0
+    ASLEEP = 1
+    INVITED = 2
+    WORKING = 3
+
+
+def _mailbox(thread: Any) -> Any:
+    """Where a worker's mailbox lies in the pool. Workers count from 1."""
+    return (thread + 1) * COUNTER_WORDS
+
+
+def _work(pool: Pointer, frame: Pointer, thread: Value) -> None:
+    call(pool.pointer_at(_Pool.WORK, I8), frame, thread, pool.pointer_at(_Pool.YIELD_CORE, I8))
+
+
+def _spin(pool: Pointer, spins: Variable) -> None:
+    relax()
+    spins.add(1)
+    with when((spins.get() % _SPINS).equals(0)):
+        call(pool.pointer_at(_Pool.YIELD_CORE, I8))
+
+
+def worker(signature: Signature) -> None:
+    mailbox = signature.pointer(I64)
+    pool, state = mailbox.pointer_at(_Mailbox.POOL, I64), mailbox + _Mailbox.STATE
+    spins = Variable(0)
+    with repeat_while(lambda: integer(0) < 1):
+        _spin(pool, spins)
+        invited = load_acquire(state).equals(_State.INVITED)
+        with when(invited), when(compare_and_set(state, _State.INVITED, _State.WORKING)):
+            _work(pool, mailbox.pointer_at(_Mailbox.FRAME, I64), mailbox[_Mailbox.THREAD])
+            exchange(state, _State.SPINNING)
+            spins.set(0)
+        with (
+            when(spins.get() > _SPINS * _OFFERS),
+            when(compare_and_set(state, _State.SPINNING, _State.ASLEEP)),
+        ):
+            call(pool.pointer_at(_Pool.ACQUIRE, I8), mailbox.pointer_at(_Mailbox.LOCK, I8), 1)
+            spins.set(0)
+
+
+def launch(signature: Signature) -> Value:
+    frame = signature.pointer(I64)
+    pool = frame.pointer_at(Frame.TEAM, I64)
+    threads, paused = Variable(1), Variable(0)
+    with when(frame[Frame.THREADS] > 1):
+        threads.set(select(compare_and_set(pool + _Pool.BUSY, 0, 1), frame[Frame.THREADS], 1))
+    with scheduler.job_slice(frame, paused):
+        for thread in loop(1, threads.get()):
+            mailbox = pool + _mailbox(thread)
+            mailbox[_Mailbox.FRAME] = frame
+            with when(exchange(mailbox + _Mailbox.STATE, _State.INVITED).equals(_State.ASLEEP)):
+                call(pool.pointer_at(_Pool.RELEASE, I8), mailbox.pointer_at(_Mailbox.LOCK, I8))
+        _work(pool, frame, integer(0))
+        for thread in loop(1, threads.get()):
+            state, spins = pool + _mailbox(thread) + _Mailbox.STATE, Variable(0)
+            compare_and_set(state, _State.INVITED, _State.SPINNING)  # too late to join
+            with repeat_while(lambda: load_acquire(state).equals(_State.WORKING)):  # noqa: B023
+                _spin(pool, spins)
+    with when(threads.get() > 1):
+        exchange(pool + _Pool.BUSY, 0)
+    return minimum(paused.get(), 1)
+
+
+def function_address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def yield_core_address() -> int:
+    if sys.platform == "win32":
+        return function_address(ctypes.windll.kernel32.SwitchToThread)
+    return function_address(ctypes.CDLL(None).sched_yield)
+
+
+def _python_api(name: str, *arguments: int) -> int:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_size_t] * len(arguments))
+    return int(prototype((name, ctypes.pythonapi))(*arguments))
+
+
+class Pool:
+    def __init__(self) -> None:
+        words = _mailbox(MAX_THREADS)
+        memory = _python_api("PyMem_RawCalloc", words + COUNTER_WORDS, 8)  # outlives the interpreter
+        if not memory:
+            raise MemoryError("no memory for the thread pool")
+        self.address = round_up(memory, COUNTER_WORDS * 8)
+        self.launch: Callable[[bytes], int] = Launcher(kernel(launch).address)
+        self._words = (ctypes.c_int64 * words).from_address(self.address)
+        self._words[_Pool.WORK] = kernel(scheduler.work).address
+        self._words[_Pool.YIELD_CORE] = yield_core_address()
+        self._words[_Pool.ACQUIRE] = function_address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._words[_Pool.RELEASE] = function_address(ctypes.pythonapi.PyThread_release_lock)
+        self._worker = kernel(worker).address
+        self._threads = 1
+        self._hiring = threading.Lock()
+        self._last_hired = 0.0
+
+    def hire(self, threads: int, cycles: int) -> int:
+        if threads == 1:
+            return 1
+        previous, self._last_hired = self._last_hired, time.perf_counter()
+        if cycles < _WAKE_CYCLES and self._last_hired - previous > _BURST_SECONDS:
+            return 1  # the workers are asleep, and the job would be over before they came
+        if threads > self._threads:
+            with self._hiring:
+                while self._threads < min(threads, MAX_THREADS) and self._start_worker():
+                    self._threads += 1
+        return min(threads, self._threads)
+
+    def _start_worker(self) -> bool:
+        lock = _python_api("PyThread_allocate_lock")
+        if not lock:
+            return False
+        _python_api("PyThread_acquire_lock", lock, 1)
+        mailbox = _mailbox(self._threads)
+        self._words[mailbox + _Mailbox.LOCK] = lock
+        self._words[mailbox + _Mailbox.POOL] = self.address
+        self._words[mailbox + _Mailbox.THREAD] = self._threads
+        return _python_api("PyThread_start_new_thread", self._worker, self.address + 8 * mailbox) != -1
+
+
+@functools.cache
+def own_team() -> Team:
+    return Pool()
+
+
+if hasattr(os, "register_at_fork"):  # threads do not survive a fork
+    os.register_at_fork(after_in_child=own_team.cache_clear)

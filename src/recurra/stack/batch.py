@@ -1,0 +1,81 @@
+"""How a batch's steps map to tokens, the rows that kernels see.
+
+Tokens go step by step. In a ragged batch a step has only its live rows, longest sequence first,
+as in PyTorch's PackedSequence; padding is never read.
+"""
+
+import numpy as np
+
+from recurra.runtime.memory import Array
+
+
+class Batch:
+    """Sequences of one length. Arrays are [steps, rows, ...], and states [layers, rows, width]."""
+
+    offsets: Array | None = None
+
+    def __init__(self, steps: int, rows: int) -> None:
+        self.steps, self.rows, self.tokens = steps, rows, steps * rows
+
+    def pack(self, array: Array) -> Array:
+        """One contiguous row for each token."""
+        return np.ascontiguousarray(array)
+
+    def unpack(self, tokens: Array) -> Array:
+        return tokens.reshape(self.steps, self.rows, *tokens.shape[1:])
+
+    def sort(self, state: Array) -> Array:
+        return np.ascontiguousarray(state)
+
+    def unsort(self, state: Array) -> Array:
+        return state
+
+
+class Packed(Batch):
+    """Tokens that are already in order. `order` gives the original row of each sorted one."""
+
+    def __init__(self, live_rows: Array, rows: int, order: Array) -> None:
+        self.offsets = np.zeros(len(live_rows) + 1, np.int64)
+        np.cumsum(live_rows, out=self.offsets[1:])
+        self.steps, self.rows, self.tokens = len(live_rows), rows, int(self.offsets[-1])
+        self.live_rows, self.order = live_rows, order
+
+    def times_and_rows(self) -> tuple[Array, Array]:
+        """Each token's step, and its row in the original order."""
+        assert self.offsets is not None
+        times = np.repeat(np.arange(self.steps), self.live_rows)
+        return times, self.order[np.arange(self.tokens) - self.offsets[times]]
+
+    def unpack(self, tokens: Array) -> Array:
+        return tokens
+
+    def sort(self, state: Array) -> Array:
+        return state.take(self.order, axis=1)
+
+    def unsort(self, state: Array) -> Array:
+        original = np.empty_like(state)
+        original[:, self.order] = state
+        return original
+
+
+class Padded(Packed):
+    """[steps, rows, ...] arrays in which each row has its own length."""
+
+    def __init__(self, steps: int, lengths: Array) -> None:
+        ended = np.cumsum(np.bincount(lengths))[:-1]
+        super().__init__(len(lengths) - ended, len(lengths), np.argsort(-lengths, kind="stable"))
+        self._padded_steps = steps
+        self._places = self.times_and_rows()
+
+    def pack(self, array: Array) -> Array:
+        return np.ascontiguousarray(array[self._places])
+
+    def unpack(self, tokens: Array) -> Array:
+        array = np.zeros((self._padded_steps, self.rows, *tokens.shape[1:]), tokens.dtype)
+        array[self._places] = tokens
+        return array
+
+
+def batch_of(steps: int, rows: int, lengths: Array | None) -> Batch:
+    """`lengths` are validated int64."""
+    return Batch(steps, rows) if lengths is None or (lengths == steps).all() else Padded(steps, lengths)
