@@ -5,6 +5,7 @@ for each position along the depth. Rows come as a table of (input, output) point
 anywhere: that is how initial states, resets and ragged batches need no copies.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -64,7 +65,7 @@ class Panels:
     def count(self) -> int:
         return -(-self.columns // self.width)
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         return self.count * (self.depth + 1) * self.width * self.itemsize
 

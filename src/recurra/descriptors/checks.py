@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_BOOLEANS = (bool, np.bool_)
+
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -25,7 +27,7 @@ def number(name: str, value: Any, finite: bool = True) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, _BOOLEANS):
         raise TypeError(f"{name} is {value!r}; expected True or False")
     return bool(value)
 

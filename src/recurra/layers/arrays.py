@@ -37,23 +37,21 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str = 
     return array
 
 
-def states(
-    name: str, value: Any, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any]
-) -> list[Array] | None:
+def states(name: str, value: Any, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any]) -> list[Array] | None:
     """One array for each state, from an array or, where the cell has several, a tuple of them."""
     if value is None:
         return None
     if len(shapes) == 1:
-        parts = {name: value[0] if isinstance(value, tuple) and len(value) == 1 else value}
-    elif isinstance(value, tuple | list) and len(value) == len(shapes):
-        parts = {f"{name}[{index}]": part for index, part in enumerate(value)}
-    else:
-        found = f"{len(value)} entries" if isinstance(value, tuple | list) else f"type {type(value).__name__}"
+        value = value if type(value) is tuple and len(value) == 1 else (value,)
+    elif not isinstance(value, (tuple, list)) or len(value) != len(shapes):
+        found = f"{len(value)} entries" if isinstance(value, (tuple, list)) else f"type {type(value).__name__}"
         raise TypeError(f"{name} has {found}; expected a tuple of {len(shapes)} arrays")
-    return [
-        check_shape(label, floats(label, part, dtype), shape, "[layers * directions, batch, width]")
-        for (label, part), shape in zip(parts.items(), shapes, strict=True)
-    ]
+    parts = [floats(name, part, dtype) for part in value]
+    for index, part in enumerate(parts):
+        if part.shape != shapes[index]:
+            label = f"{name}[{index}]" if len(shapes) > 1 else name
+            check_shape(label, part, shapes[index], "[layers * directions, batch, width]")
+    return parts
 
 
 def one_or_tuple(arrays: Sequence[Any]) -> Any:

@@ -9,7 +9,7 @@ from recurra.cpu.rnn.forward import Shape
 from recurra.descriptors import checks
 from recurra.layers import arrays
 from recurra.runtime import machine
-from recurra.runtime.memory import Array, Block, address
+from recurra.runtime.memory import Array, Block
 from recurra.runtime.pool import own_team
 from recurra.stack.batch import Batch
 from recurra.stack.engine import Engine, Inputs, Snapshot
@@ -45,10 +45,10 @@ class Stream:
         own_team()
         slots = []
         for current in (0, 1):
-            bound = self._snapshot.slots | {"x": address(self._x), "y": address(self._y), "calls": current}
+            bound = {"x": self._x, "y": self._y}
             for name, states in (("initial", self._states[current]), ("final", self._states[1 - current])):
-                bound |= {f"{name}{index}": address(state) for index, state in enumerate(states)}
-            slots.append(job.bind(bound))
+                bound |= {f"{name}{index}": state for index, state in enumerate(states)}
+            slots.append(job.bind(self._snapshot.slots | {"calls": current}, bound))
         self._job, self._slots, self._workspace, self._threads = (
             job,
             slots,

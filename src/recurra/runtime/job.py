@@ -67,9 +67,11 @@ class Job:
         self.workspace_bytes, self.threads, self.cycles = size, threads, cycles
         self.notes = recording.notes
 
-    def bind(self, slots: Mapping[str, int]) -> bytes:
-        """One run's addresses and numbers, as `run` takes them."""
-        return self._pack_slots(*[slots[name] for name in self._slots])
+    def bind(self, numbers: Mapping[str, int], arrays: Mapping[str, memory.Array]) -> bytes:
+        """One run's slots, as `run` takes them. The caller keeps `arrays` alive."""
+        return self._pack_slots(
+            *[memory.address(arrays[name]) if name in arrays else numbers[name] for name in self._slots]
+        )
 
     def run(self, team: Team, slots: bytes, workspace: memory.Block | None = None) -> None:
         """Run to the end, in `workspace` or in borrowed memory."""

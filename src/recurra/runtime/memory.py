@@ -10,6 +10,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 LINE = 64  # bytes in a cache line
 _KEPT_BYTES = 256 << 20
 _KEPT_BLOCKS = 16
+_SMALL = 1 << 20
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the header
 _word_at = ctypes.c_size_t.from_address
 
@@ -46,7 +47,7 @@ _idle: list[Block] = []  # list operations are atomic, so this needs no lock
 def borrow(size: int) -> Block:
     """The most recently used idle block that fits without much waste, or a new one."""
     for block in _idle[::-1]:
-        if size <= block.size <= 2 * size + (1 << 20):
+        if size <= block.size <= 2 * size + _SMALL:
             try:
                 _idle.remove(block)
             except ValueError:  # another thread took it
@@ -57,5 +58,6 @@ def borrow(size: int) -> Block:
 
 def give_back(block: Block) -> None:
     _idle.append(block)
-    while len(_idle) > _KEPT_BLOCKS or sum([each.size for each in _idle]) > _KEPT_BYTES:
+    del _idle[:-_KEPT_BLOCKS]
+    while block.size > _SMALL and sum([each.size for each in _idle]) > _KEPT_BYTES:
         del _idle[:1]

@@ -65,9 +65,12 @@ class Padded(Packed):
         ended = np.cumsum(np.bincount(lengths))[:-1]
         super().__init__(len(lengths) - ended, len(lengths), np.argsort(-lengths, kind="stable"))
         self._padded_steps = steps
-        self._places = self.times_and_rows()
+        self._places = times, rows = self.times_and_rows()
+        self._flat = times * self.rows + rows
 
     def pack(self, array: Array) -> Array:
+        if array.flags.c_contiguous:  # the same, faster
+            return array.reshape(-1, *array.shape[2:]).take(self._flat, axis=0)
         return np.ascontiguousarray(array[self._places])
 
     def unpack(self, tokens: Array) -> Array:

@@ -18,7 +18,7 @@ from recurra.stack import walk
 from recurra.stack.batch import Batch
 
 log = logging.getLogger("recurra")
-_KEPT_JOBS = 128
+_KEPT_JOBS = 1024
 _calls = itertools.count()
 
 
@@ -46,7 +46,7 @@ class Snapshot:
         for place in network.forward_matrices():
             weights.pack(*place, weights.in_snapshot(*place))
         job = recording.finish()
-        job.run(team, job.bind(self.slots))
+        job.run(team, job.bind(self.slots, {}))
 
 
 class Engine:
@@ -55,6 +55,8 @@ class Engine:
         self.dtype = np.dtype(descriptor.dtype)
         self.cells, self.state_sizes = descriptor.num_layers * descriptor.directions, descriptor.state_sizes
         self._output_size = descriptor.output_size
+        kinds = ("initial", "final", "restart", "every")
+        self._names = {kind: [f"{kind}{i}" for i in range(len(self.state_sizes))] for kind in kinds}
         self.job = functools.lru_cache(_KEPT_JOBS)(self._record)
 
     def _record(self, shape: Shape) -> Job:
@@ -71,43 +73,35 @@ class Engine:
         self, inputs: Inputs, weights: Mapping[str, int], team: Team, threads: int
     ) -> tuple[Array, list[Array]]:
         """The output, and the final states or, as [steps, layers * directions, rows, width], all of them."""
-        batch = inputs.batch
-        arrays = self._arrays(inputs)
+        batch, arrays = inputs.batch, self._arrays(inputs)
         if batch.tokens:
             offsets = None if batch.offsets is None else batch.offsets.tobytes()
-            shape = Shape(
-                batch.steps, batch.rows, offsets, inputs.resets is not None, inputs.all_states, threads
-            )
+            shape = Shape(batch.steps, batch.rows, offsets, inputs.resets is not None, inputs.all_states, threads)
             job = self.job(shape)
             self.explain(job, shape)
-            slots = {name: address(array) for name, array in arrays.items()}
-            job.run(team, job.bind({**weights, **slots, "calls": next(_calls)}))
-        count = range(len(self.state_sizes))
+            job.run(team, job.bind({**weights, "calls": next(_calls)}, arrays))
         if inputs.all_states:
-            return batch.unpack(arrays["y"]), [
-                batch.unpack(arrays[f"every{i}"]).swapaxes(-2, -3) for i in count
-            ]
-        return batch.unpack(arrays["y"]), [batch.unsort(arrays[f"final{i}"]) for i in count]
+            return batch.unpack(arrays["y"]), [batch.unpack(arrays[n]).swapaxes(-2, -3) for n in self._names["every"]]
+        return batch.unpack(arrays["y"]), [batch.unsort(arrays[name]) for name in self._names["final"]]
 
     def _arrays(self, inputs: Inputs) -> dict[str, Array]:
         """What the job reads and writes, by slot."""
-        batch = inputs.batch
-        arrays = {"x": batch.pack(inputs.x), "y": np.empty((batch.tokens, self._output_size), self.dtype)}
-        if batch.offsets is not None:
-            arrays["offsets"] = batch.offsets
+        batch, names, dtype = inputs.batch, self._names, self.dtype
+        arrays = {"x": batch.pack(inputs.x), "y": np.empty((batch.tokens, self._output_size), dtype)}
         initial = self._sorted(inputs.state, batch)
         if inputs.resets is not None:
             arrays["resets"] = batch.pack(inputs.resets)
             restart = self._sorted(inputs.reset_state, batch)
-            arrays |= {f"restart{i}": state for i, state in enumerate(restart)}
+            arrays.update(zip(names["restart"], restart, strict=True))
             at_start = self._reset_at_start(batch, arrays["resets"])
             initial = [np.where(at_start, *pair) for pair in zip(restart, initial, strict=True)]
-        untouched_rows = batch.offsets is not None or not batch.tokens  # those of length 0 keep their state
-        for i, state in enumerate(initial):
-            arrays[f"initial{i}"] = state
-            arrays[f"final{i}"] = state.copy() if untouched_rows else np.empty(state.shape, self.dtype)
+        if batch.offsets is not None:
+            arrays["offsets"] = batch.offsets
+        for index, state in enumerate(initial):
+            # A row of length 0 keeps its state.
+            arrays[names["initial"][index]], arrays[names["final"][index]] = state, state.copy()
             if inputs.all_states:
-                arrays[f"every{i}"] = np.empty((batch.tokens, self.cells, state.shape[2]), self.dtype)
+                arrays[names["every"][index]] = np.empty((batch.tokens, self.cells, state.shape[2]), dtype)
         return arrays
 
     def _sorted(self, state: Sequence[Array] | None, batch: Batch) -> list[Array]:

@@ -53,8 +53,8 @@ class Pass:
         self._layer_start = self._layer_end = 0
 
     def plan(self, layout: StepLayout, hardware: Hardware) -> Plan:
-        d = self.descriptor
-        return plan(layout, d.directions, self.shape.steps, self.shape.batch, d.algo, hardware)
+        d, steps = self.descriptor, self.shape.steps
+        return plan(layout, d.directions, steps, -(-len(self.shape.tokens(range(steps))) // steps), d.algo, hardware)
 
     def launch(self, layout: StepLayout, layer: int) -> Launch:
         if layout not in self._launches:
@@ -116,18 +116,16 @@ class Forward(Pass):
     """
 
     pipelined = False
-    _window = _window_steps = 0
+    _window = _window_steps = _first_round = 0
 
     def layout(self, layer: int) -> StepLayout:
         return self.network.forward_layout(layer, self.shape.all_states)
 
     def windows(self) -> Iterator[Tokens]:
         """Set up each window in turn, and give its input."""
-        d, start = self.descriptor, self.recording.round
+        d, self._first_round = self.descriptor, self.recording.round
         self._window_steps = self._choose_window()
         for self._window, self.times in enumerate(self.cut(self._window_steps, d.reverse)):
-            if self.pipelined:
-                self.recording.round = start + self._window
             yield Tokens(self.recording.slot("x"), d.input_size)
 
     def _choose_window(self) -> int:
@@ -140,7 +138,7 @@ class Forward(Pass):
             share = self.hardware._replace(threads=max(1, threads // d.num_layers))
             cycles = self.plan(layout, share).cycles
             window = min(most, max(steps // 64, 1 << int(_PIPELINE_CYCLES // cycles).bit_length(), 16))
-            side_by_side = cycles * -(-d.num_layers // threads) * (steps + window * (d.num_layers - 1))
+            side_by_side = cycles * max(1, d.num_layers / threads) * (steps + window * (d.num_layers - 1))
             if side_by_side < 0.95 * self.plan(layout, self.hardware).cycles * d.num_layers * steps:
                 self.pipelined, self.hardware = True, share
                 self.recording.notes.append(f"layers side by side, {window} steps apart")
@@ -164,6 +162,11 @@ class Forward(Pass):
             y = self.buffer("addend", self.descriptor.output_size, self.times)
         else:
             y = self.output(layer).columns_from(direction * self.descriptor.state_sizes[0], self.itemsize)
+        if self.pipelined:
+            # Go along the diagonals of (layer, window), as many at a time as there are threads for.
+            layers = self.descriptor.num_layers
+            position = (self._window + layer) * layers + layer
+            self.recording.round = self._first_round + position // min(layers, self.shape.threads)
         self.begin_direction(direction, launch.plan.together)
         self.run(launch, layer, direction, self.times, x.arguments("x") | y.arguments("y"))
         self.end_direction()

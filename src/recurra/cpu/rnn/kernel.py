@@ -4,16 +4,17 @@ A group has some of the batch's rows. Its tasks share out the units, one stage a
 with one task runs many stages in each phase.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
-from recurra.cells.graph import Node
+from recurra.cells.graph import PRODUCTS, Node, in_order
 from recurra.cells.stages import Place, Stage, StagedStep
 from recurra.cpu.multiply import Rows, multiply_by
-from recurra.cpu.rnn.expressions import evaluate
+from recurra.cpu.rnn.epilogue import Access, epilogue
 from recurra.cpu.rnn.layout import Matrix, StepLayout
 from recurra.cpu.tokens import token_row
 from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, cases, loop, when
+from recurra.jit.control import Variable, cases, loop, repeat_while, when
 from recurra.jit.values import (
     FLOATS,
     I8,
@@ -31,6 +32,25 @@ from recurra.jit.values import (
 )
 from recurra.runtime.job import Task
 from recurra.runtime.memory import padded_stride, round_up
+
+Locator: TypeAlias = Callable[[Value], Pointer]  # from a row's index in its group
+
+
+class Strided(NamedTuple):
+    """Evenly spaced rows."""
+
+    start: Pointer
+    stride: Index
+
+    def __call__(self, row: Value) -> Pointer:
+        return self.start + row * self.stride
+
+    def shifted(self, columns: int) -> "Strided":
+        return Strided(self.start + columns, self.stride)
+
+    def unless(self, condition: Value, other: "Strided") -> "Strided":
+        start = select_pointer(condition, other.start, self.start)
+        return Strided(start, select(condition, other.stride, self.stride))
 
 
 class _Sequences:
@@ -80,10 +100,13 @@ class _Recurrence:
         )
         return first, minimum(end, width)
 
-    def results(self, matrix: Matrix, row: Value) -> Pointer:
-        """This task's results of a product, for one row."""
-        start = (self.task.pointer(f"{matrix.name}.results", I8) + self.own).cast(self.element)
-        return start + row * self.task.integer(f"{matrix.name}.stride")
+    def own_scratch(self, name: str) -> Pointer:
+        return (self.task.pointer(name, I8) + self.own).cast(self.element)
+
+    def results(self, matrix: Matrix, first_row: Index = 0) -> Strided:
+        """This task's results of a product."""
+        stride = self.task.integer(f"{matrix.name}.stride")
+        return Strided(self.own_scratch(f"{matrix.name}.results") + stride * first_row, stride)
 
     def multiply(self, matrix: Matrix, count: Value, descending: Index) -> None:
         gates, width = len(matrix.product.results), matrix.panels.width
@@ -98,7 +121,7 @@ class _Recurrence:
             first_token, live = self.sequences.at(step)
             for index in loop(live):
                 x = token_row(self.task, "x", first_token + self.sequences.row(index), self.itemsize)
-                result = self.results(matrix, (step - first_step) * self.sequences.group_rows + index)
+                result = self.results(matrix, (step - first_step) * self.sequences.group_rows)(index)
                 self.rows.set(count.get() + index, x, result)
             count.add(live)
         self.multiply(matrix, count.get(), descending)
@@ -118,101 +141,85 @@ class _Step:
         # A reset is marked on the later of the two steps that it parts.
         self.boundary_token = maximum(self.first_token, earlier_token)
 
-    def locate(self, place: Place, index: Value) -> Pointer:
-        """Where this group's `index`-th row has `place`."""
-        row, itemsize = self.sequences.row(index), self.layout.itemsize
+    def runs(self) -> Iterator[tuple[Value, Value]]:
+        """The live rows, cut where rows begin or end, so that inside a run states are evenly spaced."""
+        position = Variable(0)
+        with repeat_while(lambda: position.get() < self.live):
+            first, end = position.get(), self.live
+            for cut in (self.live_before, self.live_after):
+                end = select(cut > first, minimum(end, cut), end)
+            yield first, end
+            position.set(end)
+
+    def outside(self, name: str, first_row: Index = 0) -> Strided:
+        """This group's rows of one of the caller's arrays."""
+        start = token_row(self.task, name, self.sequences.first_row + first_row, self.layout.itemsize)
+        return Strided(start, self.task.integer(f"{name}.stride") * self.sequences.row_step)
+
+    def shared(self, name: str, width: int, first_row: Index = 0) -> Strided:
+        """Rows of the scratch that this group's tasks share."""
+        group = self.task.pointer(name, I8) + self.task.group * self.task.integer("group_bytes")
+        stride = padded_stride(width, self.layout.itemsize)
+        return Strided(group.cast(self.element) + first_row * stride, stride)
+
+    def locate(self, place: Place, run: Value) -> Locator:
+        """Where the rows of the run that starts at row `run` have `place`."""
         if place.kind == "token":
-            return token_row(self.task, str(place.name), self.first_token + row, itemsize) + place.column
+            return self.outside(str(place.name), self.first_token).shifted(place.column)
         if place.kind == "local":
-            return self._shared("local", self.layout.step.local_width, index) + place.column
-
-        def outside(name: str) -> Pointer:
-            return token_row(self.task, f"{name}{place.name}", row, itemsize)
-
+            return self.shared("local", self.layout.step.local_width).shifted(place.column)
         # Steps write the two halves of the carried state in turn.
         half = self.parity if place.kind == "state" else 1 - self.parity
         width = self.layout.step.state_widths[int(place.name)]
-        carried = self._shared(f"carried{place.name}", width, half * self.sequences.group_rows + index)
+        carried = self.shared(f"carried{place.name}", width, half * self.sequences.group_rows)
         if place.kind == "next":
-            return select_pointer(index < self.live_after, carried, outside("final"))
-        continues = index < self.live_before
-        if self.recurrence.has_resets:
-            is_reset = self.task.pointer("resets", I8)[select(continues, self.boundary_token + row, 0)]
-            carried = select_pointer(is_reset.equals(0), carried, outside("restart"))
-        return select_pointer(continues, carried, outside("initial"))
+            return carried.unless(run >= self.live_after, self.outside(f"final{place.name}"))
+        begins = run >= self.live_before
+        state = carried.unless(begins, self.outside(f"initial{place.name}"))
+        if not self.recurrence.has_resets:
+            return state
+        restart, resets = self.outside(f"restart{place.name}"), self.task.pointer("resets", I8)
 
-    def _shared(self, name: str, width: int, index: Value) -> Pointer:
-        group = self.task.pointer(name, I8) + self.task.group * self.task.integer("group_bytes")
-        return group.cast(self.element) + index * padded_stride(width, self.layout.itemsize)
+        def after_resets(index: Value) -> Pointer:
+            marked = resets[select(begins, 0, self.boundary_token + self.sequences.row(index))]
+            return select_pointer(begins | marked.equals(0), state(index), restart(index))
+
+        return after_resets
 
     def run_products(self, stage: Stage, descending: Value) -> None:
         for product in stage.products:
             matrix = self.layout.recurrent[product]
-            for index in loop(self.live):
-                source = self.locate(product.operand, index)
-                self.recurrence.rows.set(index, source, self.recurrence.results(matrix, index))
+            for first, end in self.runs():
+                sources, results = self.locate(product.operand, first), self.recurrence.results(matrix)
+                for index in loop(first, end):
+                    self.recurrence.rows.set(index, sources(index), results(index))
             self.recurrence.multiply(matrix, self.live, descending)
 
     def run_epilogue(self, stage: Stage) -> None:
-        block = self.layout.block
-        first, end = self.recurrence.units(stage.width)
-        tail = stage.width % block
-        if stage.width >= block:
-            for index in loop(self.live):
-                for unit in loop(first, minimum(end, stage.width - tail), block):
-                    self._run_piece(stage, [index], first, unit, block)
-        if tail:
-            with when(end.equals(stage.width) & (first < end)):
-                for indices in _bundles(self.live, block // _power_of_two(tail)):
-                    self._run_piece(stage, indices, first, stage.width - tail, tail)
+        units = self.recurrence.units(stage.width)
+        for first, end in self.runs():
+            reads = {node: self._column(self.locate(place, first)) for node, place in stage.reads}
+            for node in in_order((node for node, _ in stage.writes), stop_at=lambda node: node.op in PRODUCTS):
+                if node.op in ("state", "token", "vector") or node in self.layout.sources:
+                    reads[node] = self._source(node, first, units[0])
+            writes = [(node, self._column(self.locate(place, first))) for node, place in stage.writes]
+            epilogue(reads, writes, (first, end), units, stage.width, self.layout.itemsize)
 
-    def _run_piece(
-        self, stage: Stage, indices: list[Value], first_unit: Value, unit: Index, count: int
-    ) -> None:
-        """The epilogue for `count` units of some rows, side by side in one vector."""
-        earlier = dict(stage.reads)
-        span = _power_of_two(count)
-        lanes = round_up(span * len(indices), 16 // self.layout.itemsize)
+    @staticmethod
+    def _column(rows: Locator) -> Access:
+        return lambda at: rows(at.row) + at.unit
 
-        def source(node: Node, index: Value) -> Pointer | None:
-            if node in earlier:
-                return self.locate(earlier[node], index) + unit
-            if node in self.layout.sources:
-                matrix, position = self.layout.sources[node]
-                row = self.ahead_row + index if matrix is self.layout.ahead else index
-                column = (unit - first_unit) * len(matrix.product.results) + position * count
-                return self.recurrence.results(matrix, row) + column
-            if node.op == "state":
-                return self.locate(Place("state", node.data), index) + unit
-            if node.op == "token":
-                return self.locate(Place("token", *node.data), index) + unit
-            if node.op == "vector":
-                return self.task.pointer(node.data[0], self.element) + node.data[1] + unit
-            return None
-
-        def read(node: Node) -> Value | None:
-            pointers = [source(node, index) for index in indices]
-            rows = [pointer.load(span, count) for pointer in pointers if pointer]
-            return concatenate(rows).slice(0, lanes) if rows else None
-
-        values = evaluate([node for node, _ in stage.writes], read, self.element, lanes)
-        for value, (_, place) in zip(values, stage.writes, strict=True):
-            for position, index in enumerate(indices):
-                (self.locate(place, index) + unit).store(value.slice(position * span, count))
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
-def _bundles(count: Value, size: int) -> Iterator[list[Value]]:
-    """Row indices below `count`: `size` at a time, at most 4, and then one at a time."""
-    size = min(size, 4)
-    whole = count - count % size if size > 1 else integer(0)
-    for index in loop(0, whole, size) if size > 1 else ():
-        yield [index + offset for offset in range(size)]
-    for index in loop(whole, count):
-        yield [index]
+    def _source(self, node: Node, run: Value, first_unit: Value) -> Access:
+        if node.op == "vector":
+            return self._column(Strided(self.task.pointer(node.data[0], self.element) + node.data[1], 0))
+        if node.op == "state":
+            return self._column(self.locate(Place("state", node.data), run))
+        if node.op == "token":
+            return self._column(self.locate(Place("token", *node.data), run))
+        matrix, position = self.layout.sources[node]
+        rows = self.recurrence.results(matrix, self.ahead_row if matrix is self.layout.ahead else 0)
+        gates = len(matrix.product.results)
+        return lambda at: rows(at.row) + ((at.unit - first_unit) * gates + position * at.count)
 
 
 def recurrence(

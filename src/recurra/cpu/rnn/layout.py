@@ -31,7 +31,7 @@ class Matrix:
     panels: Panels
     block: int
 
-    @property
+    @functools.cached_property
     def units(self) -> int:
         return self.product.results[0].width
 
@@ -77,6 +77,10 @@ class StepLayout:
             for matrix in self.matrices
             for position, node in enumerate(matrix.product.results)
         }
+        self._granules = {
+            stage.width: math.lcm(self.block, *(m.granule for m in self.matrices if m.units == stage.width))
+            for stage in step.stages
+        }
 
     def _matrix(self, name: str, product: Product) -> Matrix:
         columns = sum(node.width for node in product.results)
@@ -85,7 +89,8 @@ class StepLayout:
         )
 
     def granule(self, width: int) -> int:
-        return math.lcm(self.block, *(matrix.granule for matrix in self.matrices if matrix.units == width))
+        """The units of a stage that go to one task together."""
+        return self._granules[width]
 
     def granules(self, width: int) -> int:
         return -(-width // self.granule(width))

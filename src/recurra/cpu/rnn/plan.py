@@ -1,5 +1,6 @@
 """How threads share out a recurrent layer. Pure arithmetic on a cost model, in cycles."""
 
+import functools
 from typing import NamedTuple
 
 from recurra.cpu.rnn.layout import StepLayout
@@ -32,6 +33,7 @@ class Plan(NamedTuple):
         )
 
 
+@functools.lru_cache(4096)
 def _step_cycles(layout: StepLayout, rows: int, parts: int, ahead: int, cache_bytes: int) -> float:
     def share(width: int) -> float:
         return min(1, -(-layout.granules(width) // parts) * layout.granule(width) / width)
@@ -62,8 +64,9 @@ def _ahead(layout: StepLayout, rows: int, steps: int, cache_bytes: int) -> int:
     return 1 << (min(steps, -(-wanted // rows)) - 1).bit_length()
 
 
+@functools.lru_cache(256)
 def plan(layout: StepLayout, directions: int, steps: int, batch: int, algo: str, hardware: Hardware) -> Plan:
-    """The split that should finish first, among those that `algo` allows."""
+    """The split that should finish first, among those that `algo` allows. `batch` is the mean of live rows."""
     most_parts = 1 if algo == "standard" else max(layout.granules(s.width) for s in layout.step.stages)
     options = []
     for together in {False, directions > 1 and hardware.threads > 1}:
