@@ -36,7 +36,6 @@ _SHALLOW = 32  # up to this depth a kernel is compiled for the exact depth
 _DEPTH_BLOCK = 512  # longer sums are split, which bounds their rounding error
 _ROW_BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while panels pass by
 _NARROW = 16  # vectors; up to this width, padding matters more than the tile's shape
-_PREFETCH_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -145,9 +144,18 @@ def multiply(signature: Signature, itemsize: int, vectors: int, fixed_depth: int
                         total if fixed_depth else total + select_pointer(start > 0, home, bias).load(lanes)
                     )
 
+        # Each tile of rows fetches its share of the weights that come next, at an even pace.
+        following = select_pointer(
+            start + size < depth,
+            weights[0] + size * width,
+            biases + select(descending > 0, 0 - panel_size, panel_size),
+        ).cast(I8)
+        pace = (block_rows + (height * width * itemsize - 1)) // block_rows
+        share = following + (row - block) * size * (width * itemsize) // block_rows
+
         def fetch_ahead(k: Value) -> None:
-            for offset in range(_PREFETCH_BYTES, _PREFETCH_BYTES + width * itemsize, LINE):
-                prefetch(weights[0] + k * width + offset // itemsize)
+            for offset in range(0, width * itemsize, LINE):
+                prefetch(share + k * pace + offset)
 
         initial = [
             (biases + p * panel_size + column).load(lanes) if fixed_depth else constant(0, element, lanes)

@@ -15,6 +15,7 @@ from recurra.cpu.rnn.layout import Matrix, StepLayout
 from recurra.cpu.tokens import token_row
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, cases, loop, repeat_while, when
+from recurra.jit.system import prefetch
 from recurra.jit.values import (
     FLOATS,
     I8,
@@ -31,7 +32,7 @@ from recurra.jit.values import (
     target,
 )
 from recurra.runtime.job import Task
-from recurra.runtime.memory import padded_stride, round_up
+from recurra.runtime.memory import LINE, padded_stride
 
 Locator: TypeAlias = Callable[[Value], Pointer]  # from a row's index in its group
 
@@ -193,6 +194,9 @@ class _Step:
                 sources, results = self.locate(product.operand, first), self.recurrence.results(matrix)
                 for index in loop(first, end):
                     self.recurrence.rows.set(index, sources(index), results(index))
+                    with when(self.recurrence.parts > 1):  # ask for other cores' parts of the row all at once
+                        for column in loop(0, product.depth, LINE // self.layout.itemsize):
+                            prefetch(sources(index) + column)
             self.recurrence.multiply(matrix, self.live, descending)
 
     def run_epilogue(self, stage: Stage) -> None:

@@ -51,7 +51,7 @@ def _step_cycles(layout: StepLayout, rows: int, parts: int, ahead: int, cache_by
             reading = size * (near / _NEAR_BYTES + (1 - near) / _FAR_BYTES)
         cycles += max(arithmetic, reading) + 0.1 * min(arithmetic, reading)
         cycles += rows * size / matrix.panels.depth / vector_bytes * _EPILOGUE / 2
-    meeting = _SYNC + _SYNC_PER_PART * parts + rows * layout.step.state_widths[0] * layout.itemsize / 16
+    meeting = _SYNC + _SYNC_PER_PART * parts + rows * layout.step.state_widths[0] * layout.itemsize / 3
     return cycles + len(layout.step.stages) * (_STAGE + meeting * (parts > 1))
 
 
