@@ -12,13 +12,13 @@ from recurra.runtime import machine
 
 
 def facts() -> dict[str, str]:
-    kernels = cache.entries()
+    sizes = [entry.stat().st_size for entry in cache.entries()]
     return {
         "version": metadata.version("recurra"),
         "cpu": f"{targets.host_cpu()}, {machine.cache_bytes() >> 10} KiB of L2 cache a core",
         "target": f"{targets.current().name} (this machine runs {', '.join(targets.available())})",
         "threads": str(machine.get_num_threads()),
-        "cache": f"{cache.directory()} ({len(kernels)} kernels, {sum(k.stat().st_size for k in kernels) >> 10} KiB)",
+        "cache": f"{cache.directory()} ({len(sizes)} kernels, {sum(sizes) >> 10} KiB)",
     }
 
 
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     bench.set_defaults(run=_bench)
     bench.add_argument(
         "rows", nargs="*", metavar="ROW",
-        help="a row's name, or a shape such as lstm,input=64,hidden=128,steps=50,batch=8; by default every row",
+        help="a row's name, or a shape such as lstm,input=64,hidden=128,steps=50,batch=8 (default: all rows)",
     )  # fmt: skip
     bench.add_argument("--threads", type=_positive, help="the most threads that any contestant may use")
     bench.add_argument("--rounds", type=_positive, default=5, help="turns for each contestant (default 5)")

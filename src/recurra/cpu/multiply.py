@@ -32,7 +32,7 @@ from recurra.jit.values import (
 from recurra.runtime.job import Task
 from recurra.runtime.memory import LINE
 
-_SHALLOW = 32  # up to this depth a kernel is compiled for the exact depth
+_SHALLOW = 64  # up to this depth, tiles are too short for prefetching and blocking to pay
 _DEPTH_BLOCK = 512  # longer sums are split, which bounds their rounding error
 _ROW_BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while panels pass by
 _NARROW = 16  # vectors; up to this width, padding matters more than the tile's shape
@@ -69,7 +69,7 @@ class Panels:
         return self.count * (self.depth + 1) * self.width * self.itemsize
 
     def multiplier(self) -> Kernel:
-        return kernel(multiply, self.itemsize, self.vectors, self.depth if self.depth <= _SHALLOW else 0)
+        return kernel(multiply, self.itemsize, self.vectors, self.depth <= _SHALLOW)
 
 
 class Rows:
@@ -109,13 +109,12 @@ def even_pieces(start: Index, stop: Value, most: Index) -> Iterator[tuple[Value,
         position.set(first + size)
 
 
-def multiply(signature: Signature, itemsize: int, vectors: int, fixed_depth: int) -> None:
+def multiply(signature: Signature, itemsize: int, vectors: int, shallow: bool) -> None:
     """Each row's results start at its output pointer, with the first panel's; whole panels are written."""
     element = FLOATS[itemsize]
     rows, count = Rows(signature.pointer(POINTER)), signature.integer()
-    first_panel, end_panel, given_depth, descending = (signature.integer() for _ in range(4))
+    first_panel, end_panel, depth, descending = (signature.integer() for _ in range(4))
     matrix = signature.pointer(element)
-    depth = fixed_depth or given_depth
     lanes = target().lanes(itemsize)
     width = lanes * vectors
     panel_size = (depth + 1) * width
@@ -124,6 +123,8 @@ def multiply(signature: Signature, itemsize: int, vectors: int, fixed_depth: int
     # A few rows make up for their number by taking several panels at once.
     most_rows = tile_rows(target(), vectors)
     spans = {height: max(1, tile_vectors(target(), height) // vectors) for height in range(1, most_rows + 1)}
+    if vectors == 1:  # only a matrix of one panel is this narrow
+        spans = dict.fromkeys(spans, 1)
     most_span = integer(1)
     for height, span in spans.items():
         most_span = select(count.equals(height), span, most_span)
@@ -141,7 +142,7 @@ def multiply(signature: Signature, itemsize: int, vectors: int, fixed_depth: int
                 for (p, column), total in zip(columns, sums[r], strict=True):
                     home, bias = result + (p * width + column), biases + p * panel_size + column
                     home.store(
-                        total if fixed_depth else total + select_pointer(start > 0, home, bias).load(lanes)
+                        total if shallow else total + select_pointer(start > 0, home, bias).load(lanes)
                     )
 
         # Each tile of rows fetches its share of the weights that come next, at an even pace.
@@ -158,7 +159,7 @@ def multiply(signature: Signature, itemsize: int, vectors: int, fixed_depth: int
                 prefetch(share + k * pace + offset)
 
         initial = [
-            (biases + p * panel_size + column).load(lanes) if fixed_depth else constant(0, element, lanes)
+            (biases + p * panel_size + column).load(lanes) if shallow else constant(0, element, lanes)
             for p, column in columns
         ]
         tile(
@@ -167,7 +168,9 @@ def multiply(signature: Signature, itemsize: int, vectors: int, fixed_depth: int
             lambda r, k: sources[r][k],
             lambda v, k: (weights[columns[v][0]] + k * width + columns[v][1]).load(lanes),
             finish,
-            fetch_ahead if span == 1 and not fixed_depth else None,
+            # Only the shapes that run at the arithmetic peak repay the time to compile them unrolled.
+            1 if height < most_rows - 2 else 2 if shallow else 4,
+            fetch_ahead if span == 1 and not shallow else None,
         )
 
     row_block = maximum(integer(_ROW_BLOCK_BYTES // itemsize // most_rows) // depth, 4) * most_rows
@@ -175,8 +178,8 @@ def multiply(signature: Signature, itemsize: int, vectors: int, fixed_depth: int
         for position, span_ in even_pieces(0, panel_count, most_span):
             # Going down on alternate calls uses first what the last call left in the cache.
             panel = select(descending > 0, panel_count - position - span_, position)
-            for start in [integer(0)] if fixed_depth else loop(0, depth, _DEPTH_BLOCK):
-                size = fixed_depth or minimum(depth - start, _DEPTH_BLOCK)
+            for start in [integer(0)] if shallow else loop(0, depth, _DEPTH_BLOCK):
+                size = depth if shallow else minimum(depth - start, _DEPTH_BLOCK)
                 for row, height_ in even_pieces(block, block + block_rows, most_rows):
                     for shape in cases(height_ * 16 + span_, shapes):
                         multiply_tile(row, shape // 16, panel, shape % 16, start, size)

@@ -10,7 +10,7 @@ from recurra.jit.values import Index, Value, fma, integer
 Sums: TypeAlias = list[list[Value]]  # [row][vector]
 
 _MOST_ROWS = 8  # each row takes an address register
-_UNROLL = 4
+_BUSY_SUMS = 12
 
 
 def tile_rows(target: Target, vectors: int) -> int:
@@ -19,8 +19,8 @@ def tile_rows(target: Target, vectors: int) -> int:
 
 
 def tile_vectors(target: Target, rows: int) -> int:
-    """The most vectors that fit in the registers beside `rows` broadcasts and one vector."""
-    return min(12, (target.registers - rows - 1) // rows)
+    """Enough vectors to keep the multipliers busy, if they fit beside `rows` broadcasts and one more."""
+    return min(_BUSY_SUMS, target.registers - rows - 1) // rows
 
 
 def tile(
@@ -29,6 +29,7 @@ def tile(
     left: Callable[[int, Value], Value],
     right: Callable[[int, Value], Value],
     epilogue: Callable[[Sums], None],
+    unroll: int = 4,
     ahead: Callable[[Value], None] | None = None,
 ) -> None:
     """Add left(row, k) * right(vector, k) to `initial` for each k below `depth`, in order.
@@ -56,14 +57,10 @@ def tile(
                 for vector in vectors:
                     sums[row][vector].set(fma(columns[vector], scalar, sums[row][vector].get()))
 
-    unrolled = depth - depth % _UNROLL
-    for k in loop(0, unrolled, _UNROLL):
-        for offset in range(_UNROLL):
+    unrolled = integer(depth) & -unroll
+    for k in loop(0, unrolled, unroll):
+        for offset in range(unroll):
             accumulate(k + offset)
-    if isinstance(depth, int):
-        for last in range(depth - depth % _UNROLL, depth):
-            accumulate(integer(last))
-    else:
-        for k in loop(unrolled, depth):
-            accumulate(k)
+    for k in loop(unrolled, depth) if unroll > 1 else ():
+        accumulate(k)
     epilogue([[total.get() for total in row] for row in sums])

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from recurra.jit.compiler import Signature, Source, kernel
-from recurra.jit.control import loop, when
-from recurra.jit.values import FLOATS, I64, Index, Pointer, Value, constant, select, target
+from recurra.jit.control import loop
+from recurra.jit.values import FLOATS, Index, Pointer, Value, target
 from recurra.runtime.job import Recording, Task
 
 

@@ -88,7 +88,7 @@ def exp(x: Value) -> Value:
 
 def expm1(x: Value) -> Value:
     power, numerator, odd = _exponential(_clamp(x, *_exponent_range(x)), 1)
-    return fma(power - 1, numerator / (numerator - odd), odd / (numerator - odd))
+    return select(x < -40, -1.0, fma(power - 1, numerator, odd) / (numerator - odd))
 
 
 def softplus(x: Value) -> Value:

@@ -37,14 +37,18 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str = 
     return array
 
 
-def states(name: str, value: Any, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any]) -> list[Array] | None:
+def states(
+    name: str, value: Any, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any]
+) -> list[Array] | None:
     """One array for each state, from an array or, where the cell has several, a tuple of them."""
     if value is None:
         return None
     if len(shapes) == 1:
         value = value if type(value) is tuple and len(value) == 1 else (value,)
     elif not isinstance(value, (tuple, list)) or len(value) != len(shapes):
-        found = f"{len(value)} entries" if isinstance(value, (tuple, list)) else f"type {type(value).__name__}"
+        found = (
+            f"{len(value)} entries" if isinstance(value, (tuple, list)) else f"type {type(value).__name__}"
+        )
         raise TypeError(f"{name} has {found}; expected a tuple of {len(shapes)} arrays")
     parts = [floats(name, part, dtype) for part in value]
     for index, part in enumerate(parts):

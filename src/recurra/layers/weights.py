@@ -3,6 +3,7 @@
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,21 @@ Source = Mapping[str, Any] | str | os.PathLike[str]
 _NAME = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh)|peephole)(?:_l(\d+)(_reverse)?)?")
 
 
-def _read_npz(path: Path) -> dict[str, Array]:
+def _read_npz(path: Path) -> dict[str, Any]:
+    """An entry that cannot be read, such as a pickled object, is an error only if the layer needs it."""
+    entries: dict[str, Any] = {}
     try:
         with np.load(path, allow_pickle=False) as archive:
-            if not any(name.endswith(".pkl") for name in archive.files):
-                return dict(archive)
-    except (ValueError, EOFError, zipfile.BadZipFile, OSError) as error:
-        raise ValueError(f"{path} is not a readable .npz file of plain arrays: {error}") from None
-    raise ValueError(_pickle_message(path))
+            for name in archive.files:
+                if name.endswith(".pkl"):
+                    raise ValueError(_pickle_message(path))
+                try:
+                    entries[name] = archive[name]
+                except ValueError as error:
+                    entries[name] = ValueError(f"{name} in {path} is not a plain array: {error}")
+    except (EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} is not a readable .npz file: {error}") from None
+    return entries
 
 
 def _pickle_message(path: Path) -> str:
@@ -82,6 +90,8 @@ def select(source: Source, prefix: str | None = None) -> dict[str, Array]:
         name = full_name.removeprefix(layers[0])
         if full_name.startswith(layers[0]) and not re.search("[./]", name):  # deeper names are other layers'
             name += "_l0" if (match := _NAME.fullmatch(name)) and match[2] is None else ""
+            if isinstance(value, ValueError):
+                raise value
             if name in selected:
                 raise ValueError(f"weights has {name} both with and without its layer suffix; expected one")
             selected[name] = arrays.floats(f"weights[{full_name!r}]", value)

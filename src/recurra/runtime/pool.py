@@ -23,7 +23,7 @@ from recurra.runtime.memory import round_up
 
 MAX_THREADS = 1024
 _SPINS = 64  # between offers of the core to other threads
-_OFFERS = 64  # before a worker sleeps: about 0.1 ms in all
+_IDLE_SPINS = 3000  # before a worker sleeps: under 0.1 ms
 _WAKE_CYCLES = 200_000  # a shorter job does not wake the workers...
 _BURST_SECONDS = 250e-6  # ...unless it follows another this closely
 
@@ -84,14 +84,15 @@ def worker(signature: Signature) -> None:
     pool, state = mailbox.pointer_at(_Mailbox.POOL, I64), mailbox + _Mailbox.STATE
     spins = Variable(0)
     with repeat_while(lambda: integer(0) < 1):
-        _spin(pool, spins)
+        relax()  # no yielding: a sleeper that is woken gets its core back sooner than one that gave it away
+        spins.add(1)
         invited = load_acquire(state).equals(_State.INVITED)
         with when(invited), when(compare_and_set(state, _State.INVITED, _State.WORKING)):
             _work(pool, mailbox.pointer_at(_Mailbox.FRAME, I64), mailbox[_Mailbox.THREAD])
             exchange(state, _State.SPINNING)
             spins.set(0)
         with (
-            when(spins.get() > _SPINS * _OFFERS),
+            when(spins.get() > _IDLE_SPINS),
             when(compare_and_set(state, _State.SPINNING, _State.ASLEEP)),
         ):
             call(pool.pointer_at(_Pool.ACQUIRE, I8), mailbox.pointer_at(_Mailbox.LOCK, I8), 1)

@@ -76,12 +76,16 @@ class Engine:
         batch, arrays = inputs.batch, self._arrays(inputs)
         if batch.tokens:
             offsets = None if batch.offsets is None else batch.offsets.tobytes()
-            shape = Shape(batch.steps, batch.rows, offsets, inputs.resets is not None, inputs.all_states, threads)
+            shape = Shape(
+                batch.steps, batch.rows, offsets, inputs.resets is not None, inputs.all_states, threads
+            )
             job = self.job(shape)
             self.explain(job, shape)
             job.run(team, job.bind({**weights, "calls": next(_calls)}, arrays))
         if inputs.all_states:
-            return batch.unpack(arrays["y"]), [batch.unpack(arrays[n]).swapaxes(-2, -3) for n in self._names["every"]]
+            return batch.unpack(arrays["y"]), [
+                batch.unpack(arrays[n]).swapaxes(-2, -3) for n in self._names["every"]
+            ]
         return batch.unpack(arrays["y"]), [batch.unsort(arrays[name]) for name in self._names["final"]]
 
     def _arrays(self, inputs: Inputs) -> dict[str, Array]:

@@ -17,15 +17,15 @@ _MOST_BUNDLED = 4  # rows
 
 
 class Segment(NamedTuple):
-    """One block of one row: `count` units from `unit`."""
+    """One block of one row: `units` units from `unit`."""
 
     row: Value
     unit: Index
-    count: int
+    units: int
 
     @property
     def lanes(self) -> int:
-        return 1 << (self.count - 1).bit_length()
+        return 1 << (self.units - 1).bit_length()
 
 
 Access: TypeAlias = Callable[[Segment], Pointer]
@@ -46,12 +46,14 @@ def epilogue(
         def read(node: Node) -> Value | None:
             if node not in reads:
                 return None
-            return concatenate([reads[node](each).load(each.lanes, each.count) for each in segments]).slice(0, lanes)
+            return concatenate([reads[node](each).load(each.lanes, each.units) for each in segments]).slice(
+                0, lanes
+            )
 
         values = evaluate([node for node, _ in writes], read, FLOATS[itemsize], lanes)
         for value, (_, access) in zip(values, writes, strict=True):
             for segment, start in zip(segments, starts, strict=False):
-                access(segment).store(value.slice(start, segment.count))
+                access(segment).store(value.slice(start, segment.units))
 
     block, (first_row, end_row), (first, end) = block_units(target(), itemsize), rows, units
     whole, tail = width - width % block, width % block

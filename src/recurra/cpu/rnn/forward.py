@@ -54,7 +54,9 @@ class Pass:
 
     def plan(self, layout: StepLayout, hardware: Hardware) -> Plan:
         d, steps = self.descriptor, self.shape.steps
-        return plan(layout, d.directions, steps, -(-len(self.shape.tokens(range(steps))) // steps), d.algo, hardware)
+        return plan(
+            layout, d.directions, steps, -(-len(self.shape.tokens(range(steps))) // steps), d.algo, hardware
+        )
 
     def launch(self, layout: StepLayout, layer: int) -> Launch:
         if layout not in self._launches:
@@ -86,7 +88,7 @@ class Pass:
 
     def every_state(self, name: str, layer: int, direction: int) -> dict[str, int]:
         """One direction's part of the [tokens, layers * directions, width] arrays in the slots `name<i>`."""
-        d, arguments = self.descriptor, {}
+        d, arguments = self.descriptor, dict[str, int]()
         for i, width in enumerate(d.state_sizes if self.shape.all_states else ()):
             every = Tokens(self.recording.slot(f"{name}{i}"), d.num_layers * d.directions * width)
             part = every.columns_from((layer * d.directions + direction) * width, self.itemsize)
@@ -125,7 +127,8 @@ class Forward(Pass):
         """Set up each window in turn, and give its input."""
         d, self._first_round = self.descriptor, self.recording.round
         self._window_steps = self._choose_window()
-        for self._window, self.times in enumerate(self.cut(self._window_steps, d.reverse)):
+        for index, times in enumerate(self.cut(self._window_steps, d.reverse)):
+            self._window, self.times = index, times
             yield Tokens(self.recording.slot("x"), d.input_size)
 
     def _choose_window(self) -> int:
@@ -136,10 +139,10 @@ class Forward(Pass):
         threads, layout = self.hardware.threads, self.layout(1)
         if threads > 1 and d.algo == "auto":
             share = self.hardware._replace(threads=max(1, threads // d.num_layers))
-            cycles = self.plan(layout, share).cycles
+            cycles = self.plan(layout, share).step_cycles
             window = min(most, max(steps // 64, 1 << int(_PIPELINE_CYCLES // cycles).bit_length(), 16))
             side_by_side = cycles * max(1, d.num_layers / threads) * (steps + window * (d.num_layers - 1))
-            if side_by_side < 0.95 * self.plan(layout, self.hardware).cycles * d.num_layers * steps:
+            if side_by_side < 0.95 * self.plan(layout, self.hardware).step_cycles * d.num_layers * steps:
                 self.pipelined, self.hardware = True, share
                 self.recording.notes.append(f"layers side by side, {window} steps apart")
                 return window

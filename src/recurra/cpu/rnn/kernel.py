@@ -5,7 +5,8 @@ with one task runs many stages in each phase.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from recurra.cells.graph import PRODUCTS, Node, in_order
 from recurra.cells.stages import Place, Stage, StagedStep
@@ -23,8 +24,6 @@ from recurra.jit.values import (
     Index,
     Pointer,
     Value,
-    concatenate,
-    integer,
     maximum,
     minimum,
     select,
@@ -37,7 +36,8 @@ from recurra.runtime.memory import LINE, padded_stride
 Locator: TypeAlias = Callable[[Value], Pointer]  # from a row's index in its group
 
 
-class Strided(NamedTuple):
+@dataclass(frozen=True)
+class Strided:
     """Evenly spaced rows."""
 
     start: Pointer
@@ -90,7 +90,9 @@ class _Recurrence:
         self.itemsize, self.element = layout.itemsize, FLOATS[layout.itemsize]
         self.sequences = _Sequences(task, fixed_batch)
         self.parts = task.integer("parts")
-        self.own = (task.group * self.parts + task.index) * task.integer("task_bytes")
+        # A part's results outlive its task; with one part they do not, and the thread's scratch serves.
+        owner = select(self.parts > 1, task.group * self.parts + task.index, task.thread)
+        self.own = owner * task.integer("task_bytes")
         self.rows = Rows(task.pointer("rows", I8) + self.own)
 
     def units(self, width: int) -> tuple[Value, Value]:
@@ -203,7 +205,9 @@ class _Step:
         units = self.recurrence.units(stage.width)
         for first, end in self.runs():
             reads = {node: self._column(self.locate(place, first)) for node, place in stage.reads}
-            for node in in_order((node for node, _ in stage.writes), stop_at=lambda node: node.op in PRODUCTS):
+            for node in in_order(
+                (node for node, _ in stage.writes), stop_at=lambda node: node.op in PRODUCTS
+            ):
                 if node.op in ("state", "token", "vector") or node in self.layout.sources:
                     reads[node] = self._source(node, first, units[0])
             writes = [(node, self._column(self.locate(place, first))) for node, place in stage.writes]
@@ -223,7 +227,7 @@ class _Step:
         matrix, position = self.layout.sources[node]
         rows = self.recurrence.results(matrix, self.ahead_row if matrix is self.layout.ahead else 0)
         gates = len(matrix.product.results)
-        return lambda at: rows(at.row) + ((at.unit - first_unit) * gates + position * at.count)
+        return lambda at: rows(at.row) + ((at.unit - first_unit) * gates + position * at.units)
 
 
 def recurrence(

@@ -88,8 +88,10 @@ class Launch:
     ) -> None:
         """Record the `steps`-th steps taken. Launches that run side by side need different `lane`s."""
         plan, stages = self.plan, len(self.layout.step.stages)
-        scratch = recording.scratch(("tasks", lane), plan.groups * plan.parts * self._arguments["task_bytes"])
-        phase_ticks = 1 if plan.parts > 1 else max(1, int(LONGEST_TASK // plan.cycles)) * stages
+        owners = plan.groups * plan.parts if plan.parts > 1 else recording.threads
+        scratch = recording.scratch(("tasks", lane), owners * self._arguments["task_bytes"])
+        phase_steps = round_up(max(1, int(LONGEST_TASK // plan.cycles)), plan.ahead)
+        phase_ticks = 1 if plan.parts > 1 else phase_steps * stages
         arguments = {**self._arguments, **self._task.at(scratch), **self._group.at(carried), **arrays}
         arguments |= {"first_step": steps.start, "end_step": steps.stop}
         arguments |= {"descending": int(descending), "phase_ticks": phase_ticks}

@@ -11,6 +11,7 @@ _START = 3000  # to bring in another thread
 _STAGE = 120  # latency and bookkeeping
 _EPILOGUE = 8  # for each vector that a product or a state brings in
 _NEAR_BYTES, _FAR_BYTES = 28, 18  # a cycle, from a core's own cache and from the shared one
+_MOST_ROWS = 192  # in a group, so that its results stay in cache
 _AHEAD_ROWS = 96  # enough for the input product to hide the reading of its weights
 
 
@@ -24,12 +25,18 @@ class Plan(NamedTuple):
     groups: int  # of rows, which never wait for each other
     parts: int  # of the units, which meet after every stage
     ahead: int  # steps whose input product is done at once; a power of two
-    cycles: float  # that a step of one direction takes
+    cycles: float  # that a step of one group takes
+    turns: int  # groups for each thread
+    reason: str = ""
+
+    @property
+    def step_cycles(self) -> float:
+        return self.cycles * self.turns
 
     def __str__(self) -> str:
         return (
             f"{'directions side by side, ' * self.together}{self.groups} row group(s) x "
-            f"{self.parts} unit part(s), input product {self.ahead} step(s) ahead"
+            f"{self.parts} unit part(s), input product {self.ahead} step(s) ahead ({self.reason})"
         )
 
 
@@ -66,7 +73,7 @@ def _ahead(layout: StepLayout, rows: int, steps: int, cache_bytes: int) -> int:
 
 @functools.lru_cache(256)
 def plan(layout: StepLayout, directions: int, steps: int, batch: int, algo: str, hardware: Hardware) -> Plan:
-    """The split that should finish first, among those that `algo` allows. `batch` is the mean of live rows."""
+    """The split that should finish first, of those that `algo` allows, for a mean of `batch` live rows."""
     most_parts = 1 if algo == "standard" else max(layout.granules(s.width) for s in layout.step.stages)
     options = []
     for together in {False, directions > 1 and hardware.threads > 1}:
@@ -75,10 +82,13 @@ def plan(layout: StepLayout, directions: int, steps: int, batch: int, algo: str,
         for parts in every_split[-1:] if algo.startswith("persist") else every_split:
             most_groups = min(batch, threads // parts)
             for wanted in {most_groups >> halvings for halvings in range(most_groups.bit_length())}:
-                rows = -(-batch // wanted)
+                turns = -(-batch // (wanted * _MOST_ROWS))  # groups that each thread takes
+                rows = -(-batch // (wanted * turns))
                 groups, ahead = -(-batch // rows), _ahead(layout, rows, steps, hardware.cache_bytes)
                 cycles = _step_cycles(layout, rows, parts, ahead, hardware.cache_bytes)
-                used = groups * parts * (directions if together else 1)
-                total = cycles * steps * (1 if together else directions) + _START * (used - 1) ** 0.5
-                options.append((total, Plan(together, groups, parts, ahead, cycles)))
-    return min(options)[1]
+                used = wanted * parts * (directions if together else 1)
+                total = cycles * steps * turns * (1 if together else directions) + _START * (used - 1) ** 0.5
+                options.append((total, Plan(together, groups, parts, ahead, cycles, turns)))
+    (best, chosen), *others = sorted(options)
+    rival = f"{others[0][0]:.3g} for the next best split" if others else "no other split possible"
+    return chosen._replace(reason=f"algo {algo}: an estimated {best:.3g} cycles, with {rival}")

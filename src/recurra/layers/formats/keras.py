@@ -25,7 +25,7 @@ def _direction(label: str, values: Sequence[Array]) -> dict[str, Array]:
     kernel, recurrent, *bias = values
     if recurrent.ndim != 2 or not recurrent.size or recurrent.shape[1] / len(recurrent) not in _ORDERS:
         raise ValueError(
-            f"the recurrent kernel of {label} has shape {recurrent.shape}; expected (units, 1, 3 or 4 * units)"
+            f"the recurrent kernel of {label} has shape {recurrent.shape}; expected (n, 1, 3 or 4 * n)"
         )
     columns = recurrent.shape[1]
     arrays.check_shape(f"the kernel of {label}", kernel, (*kernel.shape[:1], columns))

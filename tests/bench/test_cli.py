@@ -1,0 +1,46 @@
+import json
+
+import numpy as np
+import pytest
+
+from recurra import cli
+from recurra.bench import race
+
+QUICK = ["--rounds", "1", "--seconds", "0.001"]
+
+
+def test_info(capsys):
+    cli.main(["info"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [
+        "version",
+        "cpu",
+        "target",
+        "threads",
+        "cache",
+    ]
+
+
+def test_bench_races_the_installed_peers_on_named_rows_and_own_shapes(capsys, threads):
+    cli.main(
+        ["bench", "vad-step", "gru,input=3,hidden=5,steps=4,batch=3,directions=2,ragged=1", "--json", *QUICK]
+    )
+    printed = capsys.readouterr()
+    step, own = json.loads(printed.out)["rows"]
+    assert {"recurra", "torch", "onnxruntime"} <= own["libraries"].keys()
+    assert own["ratio"] == own["libraries"][own["fastest_peer"]]["time"] / own["libraries"]["recurra"]["time"]
+    assert step["libraries"]["recurra"]["paced"].keys() == {"median", "p99", "cpu"}
+    assert "2/2" in printed.err and "geometric mean" in printed.err
+
+
+@pytest.mark.parametrize(
+    "row", ["nothing", "lstm,input=3", "lstm,input=3,hidden=0", "lstm,input=3,hidden=4,batch=0"]
+)
+def test_a_wrong_row_is_explained(capsys, row):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", row])
+    assert "expected" in capsys.readouterr().err
+
+
+def test_a_contestant_with_a_wrong_result_is_not_timed():
+    with pytest.raises(ArithmeticError, match="cheat"):
+        race.error(race.Contestant("cheat", "", lambda: np.zeros(3)), np.ones(3))

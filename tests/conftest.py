@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import guards
+import pytest
+from hypothesis import settings
+
+import recurra
+from recurra.jit import targets
+from recurra.runtime import machine
+from recurra.stack.engine import engine_for
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """One cache for all of a run's processes, apart from the user's."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("RECURRA_CACHE_DIR", str(shared / "kernels"))
+
+
+@pytest.fixture
+def fresh_engines():
+    engine_for.cache_clear()
+    yield
+    engine_for.cache_clear()
+
+
+@pytest.fixture(params=targets.available())
+def target(request, monkeypatch, fresh_engines):
+    """Each target that this machine runs."""
+    monkeypatch.setenv("RECURRA_ISA", request.param)
+    targets.current.cache_clear()
+    yield targets.current()
+    targets.current.cache_clear()
+
+
+@pytest.fixture
+def guard_pages(monkeypatch, fresh_engines):
+    guards.install(monkeypatch)
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Sets the thread count, also to more than this machine has."""
+    monkeypatch.setattr(machine, "available_cpus", lambda: 64)
+    monkeypatch.setattr(machine, "_requested", 2)
+    return recurra.set_num_threads
+
+
+@pytest.fixture
+def python():
+    """Runs code in a new interpreter and returns what it printed."""
+
+    def run(code, **environment):
+        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=180, check=False
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

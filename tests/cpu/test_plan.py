@@ -1,0 +1,31 @@
+import pytest
+
+from recurra import RNNDescriptor
+from recurra.cpu.rnn.network import Network
+from recurra.cpu.rnn.plan import Hardware, plan
+
+
+def choose(hidden, steps, batch, threads, algo="auto", directions=1):
+    layout = Network(RNNDescriptor("lstm", hidden, hidden)).forward_layout(0)
+    return plan(layout, directions, steps, batch, algo, Hardware(threads, 1 << 20))
+
+
+@pytest.mark.parametrize("hidden, steps, batch", [(8, 1, 1), (32, 1, 4), (16, 1000, 1)])
+def test_small_problems_stay_on_one_thread(hidden, steps, batch):
+    assert choose(hidden, steps, batch, 64)[:3] == (False, 1, 1)
+
+
+@pytest.mark.parametrize("threads", [2, 4, 6, 16, 64])
+def test_a_large_problem_uses_every_thread_and_no_more(threads):
+    chosen = choose(512, 100, 384, threads, directions=2)
+    assert chosen.groups * chosen.parts * (1 + chosen.together) == threads
+
+
+def test_one_row_is_not_spread_over_more_threads_than_pay():
+    assert 1 < choose(128, 1000, 1, 64).parts <= 8
+
+
+def test_algo_decides_the_split():
+    assert choose(512, 100, 1, 4, "standard").parts == 1
+    assert choose(512, 100, 64, 4, "standard").groups == 4
+    assert choose(512, 100, 64, 4, "persist_static").parts == 4

@@ -1,0 +1,67 @@
+"""Guard pages: every buffer that a kernel sees lies against memory that faults when touched."""
+
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+
+from recurra.runtime import job, memory
+
+_libc = ctypes.CDLL(None)
+_sides = itertools.count()
+
+
+def guarded_bytes(size):
+    """Bytes of 0xFF, which are NaN as floats. Most end at a guard page; every third starts at one."""
+    inside = memory.round_up(max(size, 1), mmap.PAGESIZE)
+    whole = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
+    whole[:] = 0xFF
+    for start in (0, mmap.PAGESIZE + inside):
+        assert (
+            _libc.mprotect(ctypes.c_void_p(whole.ctypes.data + start), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        )
+    start = mmap.PAGESIZE + (inside - size if next(_sides) % 3 else 0)
+    return whole[start : start + size]
+
+
+def guarded(array):
+    copy = guarded_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def install(monkeypatch):
+    """Give jobs guarded copies of their arrays, and guarded scratch."""
+    bind, run, pending = job.Job.bind, job.Job.run, {}
+
+    def guarded_bind(self, numbers, arrays):
+        copies = {name: guarded(array) for name, array in arrays.items()}
+        slots = bind(self, numbers, copies)
+        pending[slots] = arrays, copies
+        return slots
+
+    def guarded_run(self, team, slots, workspace=None):
+        arrays, copies = pending[slots]
+        for name, array in arrays.items():
+            copies[name][...] = array
+        run(self, team, slots, workspace)
+        for name, array in arrays.items():
+            if array.flags.writeable:
+                array[...] = copies[name]
+
+    def guarded_scratch(self, name, size):
+        held = self.__dict__.setdefault("guarded", {})
+        if name not in held or len(held[name]) < size:
+            held[name] = guarded_bytes(memory.round_up(size, 8))
+        return self.constant(held[name])
+
+    def guarded_block(self, size):
+        self.size, self._owner = size, guarded_bytes(memory.round_up(size, 8))
+        self.address = self._owner.ctypes.data
+
+    monkeypatch.setattr(job.Job, "bind", guarded_bind)
+    monkeypatch.setattr(job.Job, "run", guarded_run)
+    monkeypatch.setattr(job.Recording, "scratch", guarded_scratch)
+    monkeypatch.setattr(memory.Block, "__init__", guarded_block)
+    monkeypatch.setattr(memory, "_idle", [])

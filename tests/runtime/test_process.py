@@ -1,0 +1,125 @@
+"""Living in a process with other threads, forks and signals."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import samples
+
+import recurra
+from recurra.runtime import machine, pool
+
+LAYER = """
+    import os, signal, threading, time, numpy as np, samples
+    rnn = samples.layer("lstm", 16, 256)
+    x = samples.inputs(rnn, 50, 4)
+    expected, _ = rnn(x)
+"""
+
+
+def test_forked_workers(python):
+    code = """
+    import multiprocessing
+    stream = rnn.stream(4)
+    def work(_):
+        return np.array_equal(rnn(x)[0], expected) and stream(x[0]).shape == (4, 256)
+    threading.Thread(target=lambda: [rnn(x) for _ in range(300)]).start()  # forks happen in mid-job
+    with multiprocessing.get_context("fork").Pool(3) as workers:
+        print(all(workers.map(work, range(12))))
+    """
+    assert python(LAYER + code) == "True"
+
+
+def test_eight_threads_on_one_layer():
+    rnn = samples.layer("lstm", 16, 256, num_layers=2)
+    inputs = [samples.normal(20 + seed % 5, 3, 16, seed=seed) for seed in range(64)]
+    with ThreadPoolExecutor(8) as callers:
+        np.testing.assert_equal(list(callers.map(rnn, inputs)), [rnn(x) for x in inputs])
+
+
+def test_an_interrupt_ends_a_long_call_that_does_not_hold_the_gil(python):
+    code = """
+    slow = samples.layer("lstm", 1, 1024, num_layers=4, proj_size=1000).prepare()
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        slow(np.zeros((400_000, 1, 1), np.float32))  # many minutes of work
+    except KeyboardInterrupt:
+        print(np.array_equal(rnn(x)[0], expected))
+    """
+    assert python(LAYER + code) == "True"
+
+
+def test_idle_workers_sleep(python):
+    code = """
+    from recurra.runtime import pool
+    team = pool.own_team()
+    team.hire(3, 10**9)
+    states = lambda: [team._words[pool._mailbox(thread)] for thread in (1, 2)]
+    while states() != [pool._State.ASLEEP] * 2:
+        time.sleep(0.01)
+    print(np.array_equal(rnn(x)[0], expected))
+    """
+    assert python(LAYER + code) == "True"
+
+
+def test_a_job_finishes_if_the_other_threads_never_come(threads, monkeypatch):
+    threads(8)
+    rnn = samples.layer("vanilla_gru", 16, 256, algo="persist_static")
+    x = samples.inputs(rnn)
+    expected = rnn(x)
+    absent = pool.Pool()
+    monkeypatch.setattr(absent, "_start_worker", lambda: True)
+    found = rnn._engine.forward(
+        recurra.layers.call.Call(rnn._engine, x, None, None, None, None, False, False).inputs,
+        rnn._snapshot.slots, absent, 8,
+    )  # fmt: skip
+    np.testing.assert_equal(found, (expected[0], [expected[1]]))
+
+
+def test_denormals_are_flushed_inside_and_the_callers_mode_is_kept():
+    rnn = recurra.RNN.from_weights(
+        {"weight_ih": [[1.0]], "weight_hh": [[0.5]]}, mode="rnn_relu", dtype="float32"
+    )
+    y, _ = rnn(np.eye(140, 1))
+    assert y[126, 0] == 2.0**-126 and not y[127:].any()
+    assert np.float32(2.0**-126) / np.float32(2) > 0
+
+
+def test_affinity_limits_the_threads(python):
+    code = """
+    import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    import recurra; recurra.set_num_threads(16); print(recurra.get_num_threads())
+    """
+    assert python(code) == "1"
+
+
+@pytest.mark.parametrize(
+    "membership, files, quotas",
+    [
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/pod/app", {"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "400000 100000"}, [4, 1.5]),
+        (
+            "4:cpu,cpuacct:/docker/1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            [0.5],
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_container_quotas(tmp_path, membership, files, quotas):
+    for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert machine.cpu_quotas(tmp_path) == quotas
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2", True])
+def test_a_wrong_thread_count_is_refused(count):
+    with pytest.raises((TypeError, ValueError), match="the thread count is"):
+        recurra.set_num_threads(count)
+
+
+def test_no_framework_is_imported(python):
+    code = "import sys; print(sorted({'torch', 'onnx', 'onnxruntime', 'triton'} & set(sys.modules)))"
+    assert python(LAYER + "    " + code) == "[]"

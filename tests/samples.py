@@ -1,0 +1,70 @@
+"""Layers and inputs for tests."""
+
+import numpy as np
+
+from recurra import RNN, CellDescriptor, RNNDescriptor
+
+CELLS = {
+    "lstm": "lstm",
+    "gru": "gru",
+    "rnn_tanh": "rnn_tanh",
+    "rnn_relu": "rnn_relu",
+    "leaky": CellDescriptor("vanilla_rnn", "relu", alpha=0.1),
+    "logistic": CellDescriptor("vanilla_rnn", "logistic", clipping=0.5),
+    "vanilla_gru": CellDescriptor("vanilla_gru"),
+    "clipped_gru": CellDescriptor("gru_linear_before_reset", clipping=0.4),
+    "peepholes": CellDescriptor("vanilla_lstm", peepholes=True, clipping=0.8),
+    "coupled": CellDescriptor("vanilla_lstm", coupled=True, peepholes=True),
+    "cell_clip": CellDescriptor("vanilla_lstm", cell_clip=(-0.1, 0.3)),
+    "smooth": CellDescriptor(
+        "vanilla_lstm", gate_activations=["hard_sigmoid", "softsign", "elu", "softplus", "affine"]
+    ),
+    "sharp": CellDescriptor(
+        "vanilla_gru", gate_activations={"r": ("thresholded_relu", 0.1), "n": ("scaled_tanh", 2, 0.5)}
+    ),
+}
+
+STRUCTURES = {
+    "stack": {"num_layers": 3},
+    "reverse": {"num_layers": 2, "reverse": True},
+    "joined": {"num_layers": 3, "bidirectional": True},
+    "summed": {"num_layers": 2, "bidirectional": "sum"},
+    "skip": {"num_layers": 2, "input_mode": "skip", "bidirectional": True},
+    "skip_no_bias": {"input_mode": "skip", "bias": "recurrent"},
+    "input_bias": {"bias": "input"},
+    "no_bias": {"bias": "none"},
+}
+
+
+def layer(mode="lstm", input_size=5, hidden_size=19, **fields):
+    if fields.get("input_mode") == "skip":
+        input_size = hidden_size
+    return RNN(RNNDescriptor(CELLS.get(mode, mode), input_size, hidden_size, **fields), seed=0)
+
+
+def normal(*shape, seed=1, dtype="float32"):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def inputs(rnn, steps=6, rows=3):
+    return normal(steps, rows, rnn.descriptor.input_size, dtype=rnn.descriptor.dtype)
+
+
+def state(rnn, rows=3, seed=2, steps=()):
+    d = rnn.descriptor
+    parts = [
+        normal(*steps, d.num_layers * d.directions, rows, width, seed=seed + index, dtype=d.dtype)
+        for index, width in enumerate(d.state_sizes)
+    ]
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def everything(rnn, steps=6, rows=5, seed=3):
+    """Keyword arguments that use every feature of a call at once."""
+    generator = np.random.default_rng(seed)
+    return {
+        "state": state(rnn, rows),
+        "lengths": generator.permutation(np.linspace(steps, 0, rows).round().astype(int)),
+        "resets": generator.random((steps, rows)) < 0.3,
+        "reset_state": state(rnn, rows, seed=7),
+    }

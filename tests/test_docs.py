@@ -1,0 +1,44 @@
+"""The examples run: those in the docs, in docstrings and in examples/."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import recurra
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_pages(page, python, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text("\n".join(PAGES[page]))
+    assert python("import runpy; runpy.run_path('page.py', run_name='__main__'); print('done')").endswith(
+        "done"
+    )
+
+
+def test_docstrings():
+    modules = [
+        importlib.import_module(found.name) for found in pkgutil.walk_packages(recurra.__path__, "recurra.")
+    ]
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted for result in results) and not sum(result.failed for result in results)
+
+
+def test_the_trained_network_pronounces_words(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    pronounce = importlib.import_module("pronounce")
+    checkpoint = pronounce.load_checkpoint()
+    ours, loop = pronounce.with_recurra(checkpoint), pronounce.with_numpy(checkpoint)
+    assert ours("network") == "N EH1 T W ER2 K"
+    assert [ours(word) for word in pronounce.WORDS] == [loop(word) for word in pronounce.WORDS]
