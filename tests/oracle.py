@@ -121,3 +121,28 @@ def check(rnn, x, **arguments):
     found = rnn(x, **arguments)
     assert_close(found, run(rnn.descriptor, rnn.weights, x, **arguments))
     return found
+
+
+def check_gradients(rnn, x, recompute=False, masks=None, **arguments):
+    """Compare `vjp` with autograd through the loop, for random gradients of every result."""
+    y, state, backward = rnn.vjp(x, recompute=recompute, **arguments)
+    generator = np.random.default_rng(5)
+    dy, *dstate = (generator.standard_normal(each.shape).astype(y.dtype) for each in [y, *as_list(state)])
+    given = {name: as_list(arguments.pop(name)) for name in ("state", "reset_state") if name in arguments}
+    leaves = tensors({"x": [x], **given, **{name: [array] for name, array in rnn.weights.items()}})
+    flat = [leaf.requires_grad_() for group in leaves.values() for leaf in group]
+    weights = {name: leaves[name][0] for name in rnn.weights}
+    expected = run(
+        rnn.descriptor, weights, *leaves["x"], masks=masks, **arguments, **{k: leaves[k] for k in given}
+    )
+    assert_close((y, state), expected)
+    loss = sum(
+        (result * tensors(d)).sum()
+        for result, d in zip([expected[0], *expected[1]], [dy, *dstate], strict=True)
+    )
+    (loss + 0 * sum(leaf.nan_to_num().sum() for leaf in flat)).backward()
+    dx, dinitial, others = backward(dy, tuple(dstate), wanted=list(leaves))
+    for name, found in {"x": dx, "state": dinitial, **others}.items():
+        if name in leaves:
+            assert_close(as_list(found), [leaf.grad for leaf in leaves[name]])
+    return dx, dinitial, others

@@ -1,5 +1,6 @@
 """Layers and inputs for tests."""
 
+import guards
 import numpy as np
 
 from recurra import RNN, CellDescriptor, RNNDescriptor
@@ -40,6 +41,12 @@ def layer(mode="lstm", input_size=5, hidden_size=19, **fields):
     if fields.get("input_mode") == "skip":
         input_size = hidden_size
     return RNN(RNNDescriptor(CELLS.get(mode, mode), input_size, hidden_size, **fields), seed=0)
+
+
+def guarded_layer(*arguments, **fields):
+    rnn = layer(*arguments, **fields)
+    rnn._weights = {name: guards.guarded(array) for name, array in rnn.weights.items()}
+    return rnn
 
 
 def normal(*shape, seed=1, dtype="float32"):

@@ -1,7 +1,9 @@
 """Fast recurrent layers from plain Python."""
 
 from recurra.descriptors.cell import CellDescriptor, Nonlinearity
+from recurra.descriptors.dropout import DropoutDescriptor
 from recurra.descriptors.rnn import RNNDescriptor
+from recurra.layers.dropout import dropout
 from recurra.layers.rnn import RNN, load
 from recurra.layers.stream import Stream
 from recurra.runtime.machine import get_num_threads, set_num_threads
@@ -9,9 +11,11 @@ from recurra.runtime.machine import get_num_threads, set_num_threads
 __all__ = [
     "RNN",
     "CellDescriptor",
+    "DropoutDescriptor",
     "Nonlinearity",
     "RNNDescriptor",
     "Stream",
+    "dropout",
     "get_num_threads",
     "load",
     "set_num_threads",

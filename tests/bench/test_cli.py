@@ -2,11 +2,21 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from recurra import cli
 from recurra.bench import race
 
 QUICK = ["--rounds", "1", "--seconds", "0.001"]
+
+
+@pytest.fixture(autouse=True)
+def pytorch_settings():
+    """Contestants change these for the whole process."""
+    count = torch.get_num_threads()
+    with torch.enable_grad():
+        yield
+    torch.set_num_threads(count)
 
 
 def test_info(capsys):

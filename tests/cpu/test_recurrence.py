@@ -1,6 +1,5 @@
 """The kernels against the loop, with guard pages around every buffer and NaN in all scratch."""
 
-import guards
 import numpy as np
 import oracle
 import pytest
@@ -9,12 +8,7 @@ import samples
 from recurra.cpu.rnn import forward
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
-
-
-def layer(*arguments, **fields):
-    rnn = samples.layer(*arguments, **fields)
-    rnn._weights = {name: guards.guarded(array) for name, array in rnn.weights.items()}
-    return rnn
+layer = samples.guarded_layer
 
 
 @pytest.mark.parametrize("cell", samples.CELLS)

@@ -27,8 +27,9 @@ def test_kernels_compile_for_other_machines(name, triple, instruction):
     step = Network(RNNDescriptor("lstm", 8, 70)).forward_layout(0).step
     assert instruction in assembly(recurrence, step, 4, 0, True)
     assert instruction in assembly(multiply.multiply, 4, target.panel_vectors, False)
-    for source in (scheduler.work, pool.worker, pool.launch):
+    for source in (scheduler.work, pool.worker):
         assert "kernel" in assembly(source)
+    assert "kernel" in assembly(pool.launch, False)
     assert "kernel" in assembly(packing.rows_to_columns, 4, target.panel_vectors)
 
 

@@ -17,7 +17,8 @@ LAYER = """
 """
 
 
-def test_forked_workers(python):
+@pytest.mark.parametrize("first", ["", "    import torch"])
+def test_forked_workers(python, first):
     code = """
     import multiprocessing
     stream = rnn.stream(4)
@@ -27,7 +28,7 @@ def test_forked_workers(python):
     with multiprocessing.get_context("fork").Pool(3) as workers:
         print(all(workers.map(work, range(12))))
     """
-    assert python(LAYER + code) == "True"
+    assert python(first + LAYER + code) == "True"
 
 
 def test_eight_threads_on_one_layer():
@@ -69,11 +70,8 @@ def test_a_job_finishes_if_the_other_threads_never_come(threads, monkeypatch):
     expected = rnn(x)
     absent = pool.Pool()
     monkeypatch.setattr(absent, "_start_worker", lambda: True)
-    found = rnn._engine.forward(
-        recurra.layers.call.Call(rnn._engine, x, None, None, None, None, False, False).inputs,
-        rnn._snapshot.slots, absent, 8,
-    )  # fmt: skip
-    np.testing.assert_equal(found, (expected[0], [expected[1]]))
+    monkeypatch.setattr("recurra.layers.rnn.default_team", lambda: absent)
+    np.testing.assert_equal(rnn(x), expected)
 
 
 def test_denormals_are_flushed_inside_and_the_callers_mode_is_kept():

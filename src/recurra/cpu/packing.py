@@ -2,7 +2,7 @@
 
 from recurra.cpu.multiply import Panels
 from recurra.jit.compiler import Signature, kernel
-from recurra.jit.control import Variable, loop, when
+from recurra.jit.control import Variable, loop, when, whole_or_part
 from recurra.jit.values import FLOATS, I32, Pointer, Value, constant, target, transpose
 from recurra.runtime.job import Recording, Task
 
@@ -53,10 +53,9 @@ def rows_to_rows(signature: Signature, itemsize: int, vectors: int) -> None:
     for index in loop(*job.panels):
         panel, left = job.panel(index), columns - index * width
         panel[0] = constant(0, job.element, width)
-        for is_whole, count in ((left >= width, None), (left < width, left)):
-            with when(is_whole):
-                for k in loop(job.depth):
-                    panel[(k + 1) * width] = (job.source_row(k) + index * width).load(width, count)
+        for count in whole_or_part(left, width):
+            for k in loop(job.depth):
+                panel[(k + 1) * width] = (job.source_row(k) + index * width).load(width, count)
 
 
 def pack(

@@ -34,11 +34,11 @@ def share_of_tokens(task: Task) -> tuple[Value, Value]:
 
 def over_tokens(
     recording: Recording, source: Source, specialisation: tuple[int, ...], arguments: dict[str, int],
-    tokens: range, cycles_each: float,
+    tokens: range, cycles_each: float, fewest: int = 1,
 ) -> None:  # fmt: skip
-    """Record a kernel whose tasks share out `tokens` by `share_of_tokens`."""
+    """Record a kernel whose tasks share out `tokens` by `share_of_tokens`, `fewest` each if they can."""
     cycles = len(tokens) * cycles_each
-    tasks = recording.tasks_for(cycles, len(tokens))
+    tasks = recording.tasks_for(cycles, max(recording.threads, len(tokens) // fewest))
     arguments = arguments | {"first": tokens.start, "count": len(tokens), "tasks": tasks}
     recording.add(kernel(source, *specialisation), arguments, cycles=cycles, tasks=tasks)
 

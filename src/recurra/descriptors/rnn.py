@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from recurra.descriptors import checks
 from recurra.descriptors.cell import CellDescriptor
+from recurra.descriptors.dropout import DropoutDescriptor
 
 MAX_WIDTH = 1 << 20
 MAX_LAYERS = 256
@@ -31,6 +32,7 @@ class RNNDescriptor:
         bidirectional: True joins the directions by concatenation after every layer; "sum" adds them.
         reverse: a single direction that runs from the last step to the first.
         bias: which biases exist: "double", "input", "recurrent" or "none".
+        dropout: a `DropoutDescriptor`, or a rate, for the outputs of all layers but the last, in training.
         input_mode: "linear", or "skip" to give x itself to every gate of the first layer.
         dtype: the type of weights, inputs and outputs: "float32" or "float64".
         math_dtype: the type of sums and states, which is `dtype`.
@@ -47,6 +49,7 @@ class RNNDescriptor:
     bidirectional: bool | str = False
     reverse: bool = False
     bias: str = "double"
+    dropout: DropoutDescriptor | None = None
     input_mode: str = "linear"
     dtype: str = "float32"
     math_dtype: str | None = None
@@ -82,6 +85,8 @@ class RNNDescriptor:
             raise ValueError(
                 f"input_size is {self.input_size}; expected hidden_size, {self.hidden_size}, for skip input"
             )
+        if not isinstance(self.dropout, DropoutDescriptor | None):
+            store("dropout", DropoutDescriptor(checks.number("dropout", self.dropout)))
         store("dtype", checks.float_type("dtype", self.dtype))
         if self.math_dtype is not None:
             store("math_dtype", checks.float_type("math_dtype", self.math_dtype))
@@ -137,3 +142,20 @@ class RNNDescriptor:
 
 def weight_name(name: str, layer: int, direction: int) -> str:
     return f"{name}_l{layer}{'_reverse' * direction}"
+
+
+def to_fields(descriptor: RNNDescriptor) -> dict[str, Any]:
+    """The descriptor as plain data, for JSON."""
+    fields = dataclasses.asdict(descriptor)
+    if dropout := descriptor.dropout:
+        fields["dropout"] = {"p": dropout.p, "state": dropout.state.tobytes().hex()}
+    return fields
+
+
+def from_fields(fields: dict[str, Any]) -> RNNDescriptor:
+    mode, saved = fields.get("mode"), fields.get("dropout")
+    dropout = None if saved is None else DropoutDescriptor()
+    if dropout and saved and saved["p"]:
+        dropout.set(saved["p"], bytes.fromhex(saved["state"]))
+    mode = CellDescriptor(**mode) if isinstance(mode, dict) else mode
+    return RNNDescriptor(**{**fields, "mode": mode, "dropout": dropout})

@@ -71,9 +71,12 @@ def cases(value: Value, options: Iterable[int]) -> Iterator[int]:
     emit.position_at_end(after)
 
 
-def return_if(condition: Value, result: Index = 0) -> None:
-    with when(condition):
-        builder().ret(integer(result).raw)
+def whole_or_part(left: Value, lanes: int) -> Iterator[Value | None]:
+    """Emit the body with the `count` for loads and stores: once for a whole vector, once for part of one."""
+    with when(left >= lanes):
+        yield None
+    with when((left > 0) & (left < lanes)):
+        yield left
 
 
 def call(function: Pointer, *arguments: Pointer | Index) -> Value:

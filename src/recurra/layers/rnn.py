@@ -7,20 +7,19 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-from recurra.cpu.rnn.forward import Shape
 from recurra.descriptors import checks
-from recurra.descriptors.cell import CellDescriptor
-from recurra.descriptors.rnn import RNNDescriptor
+from recurra.descriptors.rnn import RNNDescriptor, from_fields, to_fields
 from recurra.layers import storage
 from recurra.layers import weights as named_weights
+from recurra.layers.backward import Backward
 from recurra.layers.call import Call
 from recurra.layers.formats import cudnn, keras, onnx
 from recurra.layers.stream import Stream
 from recurra.layers.weights import Source
 from recurra.runtime import machine
 from recurra.runtime.memory import Array
-from recurra.runtime.pool import own_team
-from recurra.stack.engine import Snapshot, engine_for
+from recurra.runtime.openmp import default_team
+from recurra.stack.engine import Run, Snapshot, engine_for
 
 
 class RNN:
@@ -53,11 +52,11 @@ class RNN:
             else named_weights.select(weights, prefix)
         )
         self._weights = named_weights.checked(descriptor, found)
-        self._engine = engine_for(descriptor)
+        self._descriptor, self._engine = descriptor, engine_for(descriptor.replace(dropout=None))
 
     @property
     def descriptor(self) -> RNNDescriptor:
-        return self._engine.descriptor
+        return self._descriptor
 
     @property
     def weights(self) -> Mapping[str, Array]:
@@ -76,7 +75,7 @@ class RNN:
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._engine, self._weights, own_team(), machine.get_num_threads())
+        return Snapshot(self._engine, self._weights, default_team(), machine.get_num_threads())
 
     def __call__(
         self,
@@ -101,29 +100,64 @@ class RNN:
             reset_state: shaped like `state`; what a row restarts from after a reset, if not zero.
         """
         call = Call(self._engine, x, state, lengths, resets, reset_state, batch_first, all_states)
-        y, final = self._engine.forward(
-            call.inputs, self._snapshot.slots, own_team(), machine.get_num_threads()
+        y, final, _ = self._engine.forward(
+            call.inputs, self._snapshot.slots, Run(default_team(), machine.get_num_threads())
         )
         return call.sequence_out(y), call.states_out(final)
+
+    def vjp(
+        self,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        resets: Any = None,
+        batch_first: bool = False,
+        all_states: bool = False,
+        *,
+        reset_state: Any = None,
+        recompute: bool = False,
+    ) -> tuple[Array, Any, Backward]:
+        """A training call, with dropout: the output, the state, and the function that gives gradients.
+
+        >>> rnn = RNN(RNNDescriptor("gru", input_size=3, hidden_size=8))
+        >>> y, h, backward = rnn.vjp([[[0.5, 1.0, -1.0]]] * 10)
+        >>> dx, dh, dweights = backward(2 * y)
+        >>> rnn = rnn.with_weights({name: w - 0.1 * dweights[name] for name, w in rnn.weights.items()})
+
+        With `recompute`, the backward pass runs each layer again, chunk by chunk, and far less is kept.
+        """
+        call = Call(self._engine, x, state, lengths, resets, reset_state, batch_first, all_states)
+        tape = "recompute" if checks.flag("recompute", recompute) else "keep"
+        dropout = self.descriptor.dropout
+        run = Run(
+            default_team(),
+            machine.get_num_threads(),
+            tape,
+            dropout and dropout.reserve(self.descriptor.num_layers - 1),
+        )
+        backward = Backward(self._engine, self._weights, call, run)
+        return *backward.forward(), backward
 
     def stream(self, batch: int = 1) -> Stream:
         """A stream of `batch` sequences, which start from zero states."""
         return Stream(self._engine, self._snapshot, batch)
 
-    def prepare(self, batch: int = 1) -> Self:
-        """Compile every kernel now, so that no call has to. Only "persist_dynamic" needs `batch`."""
+    def prepare(self, batch: int = 1, training: bool = False) -> Self:
+        """Compile every kernel now, so that no call has to; with `training`, those of `vjp` too.
+
+        Only "persist_dynamic" needs `batch`.
+        """
         batch = checks.integer("batch", batch, 1, 1 << 31)
         _ = self._snapshot
-        for resets in (False, True):
-            for all_states in (False, True):
-                self._engine.job(Shape(1, batch, None, resets, all_states, 1))
+        self._engine.prepare(batch, training)
         return self
 
     @classmethod
     def from_weights(cls, weights: Source, *, prefix: str | None = None, **fields: Any) -> Self:
         """A network for weights under PyTorch's names. `fields` of the descriptor override what they show."""
         found = named_weights.select(weights, prefix)
-        return cls(named_weights.infer(found, {**_saved_fields(weights), **fields}), found)
+        saved = _saved_descriptor(weights)
+        return cls(saved.replace(**fields) if saved else named_weights.infer(found, fields), found)
 
     @classmethod
     def from_keras(cls, weights: Sequence[Any], **options: Any) -> Self:
@@ -157,29 +191,26 @@ class RNN:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `recurra.load` reads. It replaces `path` whole or not at all."""
-        storage.write(path, "rnn", self.descriptor, self._weights)
+        storage.write(path, "rnn", to_fields(self.descriptor), self._weights)
 
 
-def _saved_fields(source: Source) -> dict[str, Any]:
-    """The descriptor's fields, if `source` is a file that `RNN.save` wrote."""
+def _saved_descriptor(source: Source) -> RNNDescriptor | None:
+    """The descriptor, if `source` is a file that `RNN.save` wrote."""
     if isinstance(source, Mapping) or named_weights.is_archive(path := Path(source).expanduser()):
-        return {}
-    kind, fields = storage.read_description(path) or ("rnn", {})
+        return None
+    if (description := storage.read_description(path)) is None:
+        return None
+    kind, fields = description
     if kind != "rnn":
         raise ValueError(f"{path} holds a layer of kind {kind!r}; expected 'rnn'")
     try:
-        if isinstance(fields.get("mode"), dict):
-            fields["mode"] = CellDescriptor(**fields["mode"])
-        if fields:
-            RNNDescriptor(**fields)
-    except (TypeError, ValueError) as error:
+        return from_fields(fields)
+    except (TypeError, ValueError, KeyError) as error:
         raise ValueError(f"{path} has a damaged descriptor: {error}") from None
-    return fields
 
 
 def load(path: str | os.PathLike[str]) -> RNN:
     """The layer that `save` wrote."""
-    fields = _saved_fields(path)
-    if not fields:
+    if (descriptor := _saved_descriptor(path)) is None:
         raise ValueError(f"{path} has no recurra descriptor; for plain weights use RNN.from_weights")
-    return RNN(RNNDescriptor(**fields), path)
+    return RNN(descriptor, path)

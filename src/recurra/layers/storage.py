@@ -1,6 +1,5 @@
 """Saved layers: a safetensors file with the descriptor, as JSON, in its metadata."""
 
-import dataclasses
 import json
 import os
 import tempfile
@@ -18,10 +17,11 @@ FORMAT_VERSION = 1
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
-def write(path: str | os.PathLike[str], kind: str, description: Any, tensors: Mapping[str, Array]) -> None:
+def write(
+    path: str | os.PathLike[str], kind: str, fields: dict[str, Any], tensors: Mapping[str, Array]
+) -> None:
     """Replace `path` in one move, so that a failure leaves what was there."""
     path = Path(path).expanduser().resolve()
-    fields = dataclasses.asdict(description)
     metadata = {"recurra": json.dumps({"format": FORMAT_VERSION, "kind": kind, "descriptor": fields})}
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".recurra-") as staging:
         draft = Path(staging, path.name)

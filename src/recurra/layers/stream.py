@@ -10,9 +10,10 @@ from recurra.descriptors import checks
 from recurra.layers import arrays
 from recurra.runtime import machine
 from recurra.runtime.memory import Array, Block
+from recurra.runtime.openmp import default_team
 from recurra.runtime.pool import own_team
 from recurra.stack.batch import Batch
-from recurra.stack.engine import Engine, Inputs, Snapshot
+from recurra.stack.engine import Engine, Inputs, Run, Snapshot
 
 MAX_BATCH = 1 << 31
 
@@ -88,8 +89,8 @@ class Stream:
             inputs = Inputs(
                 Batch(len(x), self.batch), arrays.floats("x", x, self._dtype), self._states[self._current]
             )
-            y, state = self._engine.forward(
-                inputs, self._snapshot.slots, own_team(), machine.get_num_threads()
+            y, state, _ = self._engine.forward(
+                inputs, self._snapshot.slots, Run(default_team(), machine.get_num_threads())
             )
             self._replace_state(state)
         if out is None:

@@ -14,7 +14,7 @@ from recurra.jit.compiler import Kernel, Signature
 from recurra.jit.values import I8, I64, Pointer, Type, Value, emitter
 from recurra.runtime import memory
 from recurra.runtime.layout import COUNTER_WORDS, SLOT_SHIFT, Frame, Program, Queue
-from recurra.runtime.pool import Team
+from recurra.runtime.pool import Pool
 
 LONGEST_TASK = 20_000_000  # cycles; a job can pause only between tasks
 _WORTH_A_THREAD = 4000  # cycles
@@ -65,7 +65,7 @@ class Job:
         self._slots = tuple(recording.slots)
         self._pack_slots = struct.Struct(f"{len(self._slots)}Q").pack
         self.workspace_bytes, self.threads, self.cycles = size, threads, cycles
-        self.notes = recording.notes
+        self.notes, self.tape_bytes = recording.notes, recording.tape_bytes
 
     def bind(self, numbers: Mapping[str, int], arrays: Mapping[str, memory.Array]) -> bytes:
         """One run's slots, as `run` takes them. The caller keeps `arrays` alive."""
@@ -73,7 +73,7 @@ class Job:
             *[memory.address(arrays[name]) if name in arrays else numbers[name] for name in self._slots]
         )
 
-    def run(self, team: Team, slots: bytes, workspace: memory.Block | None = None) -> None:
+    def run(self, team: Pool, slots: bytes, workspace: memory.Block | None = None) -> None:
         """Run to the end, in `workspace` or in borrowed memory."""
         block = workspace or memory.borrow(self.workspace_bytes)
         threads, resuming = team.hire(self.threads, self.cycles), 0
@@ -92,6 +92,7 @@ class Recording:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.round = 0
+        self.tape_bytes = 0  # of memory that outlives a run, which the caller provides
         self.slots: dict[str, int] = {}
         self.constants: list[memory.Array] = []
         self.notes: list[str] = []  # which plans were chosen and why, for the log

@@ -1,6 +1,7 @@
 """Aligned blocks of memory, kept between calls because fresh pages cost more than small kernels do."""
 
 import ctypes
+import weakref
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -61,3 +62,12 @@ def give_back(block: Block) -> None:
     del _idle[:-_KEPT_BLOCKS]
     while block.size > _SMALL and sum([each.size for each in _idle]) > _KEPT_BYTES:
         del _idle[:1]
+
+
+def lease(size: int) -> Array:
+    """Borrowed bytes, which go back when the array and all views of it are gone."""
+    block = borrow(size)
+    holder = (ctypes.c_uint8 * size).from_address(block.address)
+    array = np.frombuffer(holder, np.uint8)
+    weakref.finalize(holder, give_back, block).atexit = False
+    return array

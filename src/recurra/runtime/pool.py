@@ -1,4 +1,4 @@
-"""Our own thread team: workers that spin briefly after a job and then sleep on a lock.
+"""Thread teams. Our own has workers that spin briefly after a job and then sleep on a lock.
 
 Threads and locks are those of Python's C API, which exist on every system and need no GIL.
 """
@@ -11,12 +11,12 @@ import threading
 import time
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any
 
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, call, loop, repeat_while, when
 from recurra.jit.system import compare_and_set, exchange, load_acquire, relax
-from recurra.jit.values import I8, I64, Pointer, Value, integer, minimum, select
+from recurra.jit.values import I8, I64, Pointer, Value, integer, maximum, select
 from recurra.runtime import scheduler
 from recurra.runtime.layout import COUNTER_WORDS, Frame
 from recurra.runtime.memory import round_up
@@ -30,21 +30,15 @@ _BURST_SECONDS = 250e-6  # ...unless it follows another this closely
 Launcher = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 
 
-class Team(Protocol):
-    """Threads that can run jobs. A front end may lend its own."""
-
-    address: int  # goes into the frame
-    launch: Callable[[bytes], int]  # runs a slice of the frame's job; true if there is more
-
-    def hire(self, threads: int, cycles: int) -> int:
-        """How many threads to use now, for a job of about `cycles` that can use `threads`."""
-
-
 class _Pool(IntEnum):
     WORK = 0
     YIELD_CORE = 1
     ACQUIRE = 2
     RELEASE = 3
+    GOMP_PARALLEL = 4
+    THREAD_NUMBER = 5
+    MAX_THREADS = 6
+    MEMBER = 7
     BUSY = COUNTER_WORDS  # a caller has the workers; others run alone
 
 
@@ -72,13 +66,6 @@ def _work(pool: Pointer, frame: Pointer, thread: Value) -> None:
     call(pool.pointer_at(_Pool.WORK, I8), frame, thread, pool.pointer_at(_Pool.YIELD_CORE, I8))
 
 
-def _spin(pool: Pointer, spins: Variable) -> None:
-    relax()
-    spins.add(1)
-    with when((spins.get() % _SPINS).equals(0)):
-        call(pool.pointer_at(_Pool.YIELD_CORE, I8))
-
-
 def worker(signature: Signature) -> None:
     mailbox = signature.pointer(I64)
     pool, state = mailbox.pointer_at(_Mailbox.POOL, I64), mailbox + _Mailbox.STATE
@@ -99,27 +86,55 @@ def worker(signature: Signature) -> None:
             spins.set(0)
 
 
-def launch(signature: Signature) -> Value:
+def _run_on_workers(pool: Pointer, frame: Pointer, threads: Value) -> None:
+    for thread in loop(1, threads):
+        mailbox = pool + _mailbox(thread)
+        mailbox[_Mailbox.FRAME] = frame
+        with when(exchange(mailbox + _Mailbox.STATE, _State.INVITED).equals(_State.ASLEEP)):
+            call(pool.pointer_at(_Pool.RELEASE, I8), mailbox.pointer_at(_Mailbox.LOCK, I8))
+    _work(pool, frame, integer(0))
+    for thread in loop(1, threads):
+        state, spins = pool + _mailbox(thread) + _Mailbox.STATE, Variable(0)
+        compare_and_set(state, _State.INVITED, _State.SPINNING)  # too late to join
+        with repeat_while(lambda: load_acquire(state).equals(_State.WORKING)):  # noqa: B023
+            relax()
+            spins.add(1)
+            with when((spins.get() % _SPINS).equals(0)):
+                call(pool.pointer_at(_Pool.YIELD_CORE, I8))
+
+
+def _openmp_number(pool: Pointer, function: _Pool) -> Value:
+    return call(pool.pointer_at(function, I8)) & 0x7FFFFFFF  # it returns a C int
+
+
+def openmp_member(signature: Signature) -> None:
+    frame = signature.pointer(I64)
+    pool = frame.pointer_at(Frame.TEAM, I64)
+    thread = _openmp_number(pool, _Pool.THREAD_NUMBER)
+    with when(thread < frame[Frame.THREADS]):
+        _work(pool, frame, thread)
+
+
+def _run_on_openmp(pool: Pointer, frame: Pointer, threads: Value) -> None:
+    with when(threads > 1):
+        size = maximum(threads, _openmp_number(pool, _Pool.MAX_THREADS))  # a smaller team would end threads
+        call(pool.pointer_at(_Pool.GOMP_PARALLEL, I8), pool.pointer_at(_Pool.MEMBER, I8), frame, size, 0)
+    with when(threads <= 1):
+        _work(pool, frame, integer(0))
+
+
+def launch(signature: Signature, openmp: bool) -> Value:
+    """Run a slice of the frame's job, and say whether there is more."""
     frame = signature.pointer(I64)
     pool = frame.pointer_at(Frame.TEAM, I64)
     threads, paused = Variable(1), Variable(0)
     with when(frame[Frame.THREADS] > 1):
         threads.set(select(compare_and_set(pool + _Pool.BUSY, 0, 1), frame[Frame.THREADS], 1))
     with scheduler.job_slice(frame, paused):
-        for thread in loop(1, threads.get()):
-            mailbox = pool + _mailbox(thread)
-            mailbox[_Mailbox.FRAME] = frame
-            with when(exchange(mailbox + _Mailbox.STATE, _State.INVITED).equals(_State.ASLEEP)):
-                call(pool.pointer_at(_Pool.RELEASE, I8), mailbox.pointer_at(_Mailbox.LOCK, I8))
-        _work(pool, frame, integer(0))
-        for thread in loop(1, threads.get()):
-            state, spins = pool + _mailbox(thread) + _Mailbox.STATE, Variable(0)
-            compare_and_set(state, _State.INVITED, _State.SPINNING)  # too late to join
-            with repeat_while(lambda: load_acquire(state).equals(_State.WORKING)):  # noqa: B023
-                _spin(pool, spins)
+        (_run_on_openmp if openmp else _run_on_workers)(pool, frame, threads.get())
     with when(threads.get() > 1):
         exchange(pool + _Pool.BUSY, 0)
-    return minimum(paused.get(), 1)
+    return paused.get()
 
 
 def function_address(function: Any) -> int:
@@ -138,24 +153,33 @@ def _python_api(name: str, *arguments: int) -> int:
 
 
 class Pool:
-    def __init__(self) -> None:
+    """Threads that run jobs: our own, or those of the library `openmp`."""
+
+    def __init__(self, openmp: ctypes.CDLL | None = None) -> None:
         words = _mailbox(MAX_THREADS)
         memory = _python_api("PyMem_RawCalloc", words + COUNTER_WORDS, 8)  # outlives the interpreter
         if not memory:
             raise MemoryError("no memory for the thread pool")
         self.address = round_up(memory, COUNTER_WORDS * 8)
-        self.launch: Callable[[bytes], int] = Launcher(kernel(launch).address)
+        self.launch: Callable[[bytes], int] = Launcher(kernel(launch, bool(openmp)).address)
         self._words = (ctypes.c_int64 * words).from_address(self.address)
         self._words[_Pool.WORK] = kernel(scheduler.work).address
         self._words[_Pool.YIELD_CORE] = yield_core_address()
-        self._words[_Pool.ACQUIRE] = function_address(ctypes.pythonapi.PyThread_acquire_lock)
-        self._words[_Pool.RELEASE] = function_address(ctypes.pythonapi.PyThread_release_lock)
-        self._worker = kernel(worker).address
-        self._threads = 1
+        if openmp:
+            self._words[_Pool.GOMP_PARALLEL] = function_address(openmp.GOMP_parallel)
+            self._words[_Pool.THREAD_NUMBER] = function_address(openmp.omp_get_thread_num)
+            self._words[_Pool.MAX_THREADS] = function_address(openmp.omp_get_max_threads)
+            self._words[_Pool.MEMBER] = kernel(openmp_member).address
+        else:
+            self._words[_Pool.ACQUIRE] = function_address(ctypes.pythonapi.PyThread_acquire_lock)
+            self._words[_Pool.RELEASE] = function_address(ctypes.pythonapi.PyThread_release_lock)
+            self._worker = kernel(worker).address
+        self._threads = MAX_THREADS if openmp else 1
         self._hiring = threading.Lock()
         self._last_hired = 0.0
 
     def hire(self, threads: int, cycles: int) -> int:
+        """How many threads to use now, for a job of about `cycles` that can use `threads`."""
         if threads == 1:
             return 1
         previous, self._last_hired = self._last_hired, time.perf_counter()
@@ -165,7 +189,8 @@ class Pool:
             with self._hiring:
                 while self._threads < min(threads, MAX_THREADS) and self._start_worker():
                     self._threads += 1
-        return min(threads, self._threads)
+            return min(threads, self._threads)
+        return threads
 
     def _start_worker(self) -> bool:
         lock = _python_api("PyThread_allocate_lock")
@@ -180,7 +205,7 @@ class Pool:
 
 
 @functools.cache
-def own_team() -> Team:
+def own_team() -> Pool:
     return Pool()
 
 

@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recurra.cpu import dropout
 from recurra.cpu.rnn.forward import Forward, Shape
 from recurra.cpu.rnn.network import Network, Weights
+from recurra.cpu.rnn.training import Backward, Taping
+from recurra.descriptors.dropout import Draw
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.runtime.job import Job, Recording
-from recurra.runtime.memory import Array, Block, address
-from recurra.runtime.pool import Team
+from recurra.runtime.memory import Array, Block, address, lease
+from recurra.runtime.pool import Pool
 from recurra.stack import walk
-from recurra.stack.batch import Batch
+from recurra.stack.batch import Batch, Packed
 
 log = logging.getLogger("recurra")
 _KEPT_JOBS = 1024
@@ -33,10 +36,19 @@ class Inputs(NamedTuple):
     all_states: bool = False
 
 
+class Run(NamedTuple):
+    """How to run a call."""
+
+    team: Pool
+    threads: int
+    tape: str = ""  # for training: "keep" or "recompute"
+    draw: Draw | None = None
+
+
 class Snapshot:
     """Weights packed for the kernels. `slots` binds them, and the arrays that they came from."""
 
-    def __init__(self, engine: "Engine", arrays: Mapping[str, Array], team: Team, threads: int) -> None:
+    def __init__(self, engine: "Engine", arrays: Mapping[str, Array], team: Pool, threads: int) -> None:
         network, recording = engine.network, Recording(threads)
         self._arrays, self._block = arrays, Block(network.snapshot[1])
         self.slots = {name: address(array) for name, array in arrays.items()} | {
@@ -54,64 +66,125 @@ class Engine:
         self.descriptor, self.network = descriptor, Network(descriptor)
         self.dtype = np.dtype(descriptor.dtype)
         self.cells, self.state_sizes = descriptor.num_layers * descriptor.directions, descriptor.state_sizes
-        self._output_size = descriptor.output_size
-        kinds = ("initial", "final", "restart", "every")
-        self._names = {kind: [f"{kind}{i}" for i in range(len(self.state_sizes))] for kind in kinds}
+        self._output_size, self.weight_shapes = descriptor.output_size, descriptor.weight_shapes
+        kinds = (
+            "initial",
+            "final",
+            "restart",
+            "every",
+            "d_initial",
+            "d_final",
+            "d_every",
+            "d_state",
+            "zeros",
+        )
+        self.names = {kind: [f"{kind}{i}" for i in range(len(self.state_sizes))] for kind in kinds}
         self.job = functools.lru_cache(_KEPT_JOBS)(self._record)
 
-    def _record(self, shape: Shape) -> Job:
+    def _record(self, shape: Shape, wanted: frozenset[str] | None = None) -> Job:
+        """The forward job or, for the gradients `wanted`, the backward one."""
         recording = Recording(shape.threads)
-        backend = Forward(Weights(self.network, recording), shape)
-        for x in backend.windows():
-            walk.forward(self.descriptor, backend, x)
+        weights = Weights(self.network, recording, len(shape.tokens(range(shape.steps))) if shape.live else 0)
+        if wanted is not None:
+            backward = Backward(weights, shape, wanted)
+            walk.backward(self.descriptor, backward, backward.output_gradient(), shape.drops)
+        else:
+            forward = Taping(weights, shape) if shape.tape else Forward(weights, shape)
+            for x in forward.windows():
+                walk.forward(self.descriptor, forward, x, shape.drops)
         return recording.finish()
+
+    def prepare(self, batch: int, training: bool) -> None:
+        """Record a job of each kind, which compiles its kernels."""
+        everything = frozenset(["x", "state", *self.descriptor.weight_shapes])
+        for resets, all_states in itertools.product((False, True), repeat=2):
+            self.job(Shape(1, batch, None, resets, all_states, 1))
+            for steps, tape in itertools.product((1, 1 << 20), ("keep", "recompute")) if training else ():
+                shape = Shape(
+                    max(1, steps // batch // self.descriptor.hidden_size),
+                    batch,
+                    None,
+                    resets,
+                    all_states,
+                    1,
+                    True,
+                    True,
+                    tape,
+                )
+                for wanted in (None, everything, everything | {"reset_state"})[: 2 + resets]:
+                    self._record(shape, wanted)
 
     def zero_state(self, rows: int) -> list[Array]:
         return [np.zeros((self.cells, rows, width), self.dtype) for width in self.state_sizes]
 
     def forward(
-        self, inputs: Inputs, weights: Mapping[str, int], team: Team, threads: int
-    ) -> tuple[Array, list[Array]]:
-        """The output, and the final states or, as [steps, layers * directions, rows, width], all of them."""
-        batch, arrays = inputs.batch, self._arrays(inputs)
-        if batch.tokens:
-            offsets = None if batch.offsets is None else batch.offsets.tobytes()
-            shape = Shape(
-                batch.steps, batch.rows, offsets, inputs.resets is not None, inputs.all_states, threads
-            )
-            job = self.job(shape)
-            self.explain(job, shape)
-            job.run(team, job.bind({**weights, "calls": next(_calls)}, arrays))
-        if inputs.all_states:
-            return batch.unpack(arrays["y"]), [
-                batch.unpack(arrays[n]).swapaxes(-2, -3) for n in self._names["every"]
-            ]
-        return batch.unpack(arrays["y"]), [batch.unsort(arrays[name]) for name in self._names["final"]]
+        self, inputs: Inputs, weights: Mapping[str, int], run: Run
+    ) -> tuple[Array, list[Array], Array | None]:
+        """The output; the final states or, as [steps, layers * directions, rows, width], all; and the tape.
 
-    def _arrays(self, inputs: Inputs) -> dict[str, Array]:
-        """What the job reads and writes, by slot."""
-        batch, names, dtype = inputs.batch, self._names, self.dtype
-        arrays = {"x": batch.pack(inputs.x), "y": np.empty((batch.tokens, self._output_size), dtype)}
-        initial = self._sorted(inputs.state, batch)
+        `weights` are a snapshot's slots, or the addresses of contiguous arrays under PyTorch's names.
+        """
+        batch, arrays = inputs.batch, self.arrays(inputs)
+        arrays["y"] = np.empty((batch.tokens, self._output_size), self.dtype)
+        if inputs.all_states:
+            arrays.update(zip(self.names["every"], self.for_each_token(batch), strict=True))
+        self.launch(inputs, weights, run, arrays)
+        if inputs.all_states:
+            states = [batch.unpack(arrays[name]).swapaxes(-2, -3) for name in self.names["every"]]
+        else:
+            states = [batch.unsort(arrays[name]) for name in self.names["final"]]
+        return batch.unpack(arrays["y"]), states, arrays.get("tape")
+
+    def launch(
+        self, inputs: Inputs, weights: Mapping[str, int], run: Run, arrays: dict[str, Array],
+        wanted: frozenset[str] | None = None,
+    ) -> None:  # fmt: skip
+        batch, (team, threads, tape, draw) = inputs.batch, run
+        if not batch.tokens:
+            return
+        offsets = None if batch.offsets is None else batch.offsets.tobytes()
+        shape = Shape(
+            batch.steps, batch.rows, offsets, inputs.resets is not None, inputs.all_states,
+            threads, "packed" not in weights, draw is not None, tape,
+        )  # fmt: skip
+        job = self.job(shape, wanted)
+        self.explain(job, shape)
+        numbers = {**weights, "calls": next(_calls)}
+        if draw:
+            numbers |= dropout.slots(draw, self.dtype.itemsize)
+            if isinstance(batch, Packed):
+                arrays["positions"] = np.stack(batch.times_and_rows(), axis=1)
+        if tape and "tape" not in arrays:
+            arrays["tape"] = lease(job.tape_bytes)
+        elif tape and arrays["tape"].nbytes < job.tape_bytes:
+            raise ValueError(f"the tape has {arrays['tape'].nbytes} bytes; expected {job.tape_bytes}")
+        job.run(team, job.bind(numbers, arrays))
+
+    def for_each_token(self, batch: Batch) -> list[Array]:
+        return [np.empty((batch.tokens, self.cells, width), self.dtype) for width in self.state_sizes]
+
+    def arrays(self, inputs: Inputs) -> dict[str, Array]:
+        """The inputs and the final states, by slot."""
+        batch, names = inputs.batch, self.names
+        arrays = {"x": batch.pack(inputs.x)}
+        initial = self.sorted(inputs.state, batch)
         if inputs.resets is not None:
             arrays["resets"] = batch.pack(inputs.resets)
-            restart = self._sorted(inputs.reset_state, batch)
+            restart = self.sorted(inputs.reset_state, batch)
             arrays.update(zip(names["restart"], restart, strict=True))
-            at_start = self._reset_at_start(batch, arrays["resets"])
+            at_start = self.reset_at_start(batch, arrays["resets"])
             initial = [np.where(at_start, *pair) for pair in zip(restart, initial, strict=True)]
         if batch.offsets is not None:
             arrays["offsets"] = batch.offsets
         for index, state in enumerate(initial):
             # A row of length 0 keeps its state.
             arrays[names["initial"][index]], arrays[names["final"][index]] = state, state.copy()
-            if inputs.all_states:
-                arrays[names["every"][index]] = np.empty((batch.tokens, self.cells, state.shape[2]), dtype)
         return arrays
 
-    def _sorted(self, state: Sequence[Array] | None, batch: Batch) -> list[Array]:
+    def sorted(self, state: Sequence[Array] | None, batch: Batch) -> list[Array]:
         return self.zero_state(batch.rows) if state is None else [batch.sort(each) for each in state]
 
-    def _reset_at_start(self, batch: Batch, resets: Array) -> Array:
+    def reset_at_start(self, batch: Batch, resets: Array) -> Array:
         """Which initial states a reset at step 0 replaces. Kernels see only the resets between steps."""
         d, mask = self.descriptor, np.zeros((self.cells, batch.rows, 1), bool)
         if batch.tokens and not d.reverse:

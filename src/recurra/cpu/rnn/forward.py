@@ -7,7 +7,7 @@ The job's slots are "x", "y", "offsets", "resets", "calls", and for each state "
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from recurra.cpu import tokens
+from recurra.cpu import dropout, tokens
 from recurra.cpu.rnn.launch import Launch, Sequences, States
 from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.network import Weights
@@ -29,6 +29,9 @@ class Shape(NamedTuple):
     resets: bool
     all_states: bool
     threads: int
+    live: bool = False  # the weights are not packed
+    drops: bool = False
+    tape: str = ""  # for training: "keep" or "recompute"
 
     def tokens(self, times: range) -> range:
         if self.offsets is None:
@@ -49,6 +52,7 @@ class Pass:
         offsets, resets = (slot("offsets") if shape.offsets else 0), (slot("resets") if shape.resets else 0)
         self.sequences = Sequences(shape.steps, shape.batch, offsets, resets, slot("calls"))
         self.times = range(shape.steps)
+        self.recording.round = 1  # the first is for packing
         self._launches: dict[StepLayout, Launch] = {}
         self._layer_start = self._layer_end = 0
 
@@ -89,7 +93,7 @@ class Pass:
     def every_state(self, name: str, layer: int, direction: int) -> dict[str, int]:
         """One direction's part of the [tokens, layers * directions, width] arrays in the slots `name<i>`."""
         d, arguments = self.descriptor, dict[str, int]()
-        for i, width in enumerate(d.state_sizes if self.shape.all_states else ()):
+        for i, width in enumerate(d.state_sizes):
             every = Tokens(self.recording.slot(f"{name}{i}"), d.num_layers * d.directions * width)
             part = every.columns_from((layer * d.directions + direction) * width, self.itemsize)
             arguments |= part.arguments(f"{name}{i}")
@@ -126,18 +130,18 @@ class Forward(Pass):
     def windows(self) -> Iterator[Tokens]:
         """Set up each window in turn, and give its input."""
         d, self._first_round = self.descriptor, self.recording.round
-        self._window_steps = self._choose_window()
+        self._window_steps = self.window_steps()
         for index, times in enumerate(self.cut(self._window_steps, d.reverse)):
             self._window, self.times = index, times
             yield Tokens(self.recording.slot("x"), d.input_size)
 
-    def _choose_window(self) -> int:
+    def window_steps(self) -> int:
         d, steps = self.descriptor, self.shape.steps
         if d.bidirectional or d.num_layers == 1:
             return steps
         most = max(16, _WINDOW_BYTES // (self.shape.batch * d.output_size * self.itemsize))
         threads, layout = self.hardware.threads, self.layout(1)
-        if threads > 1 and d.algo == "auto":
+        if threads > 1 and d.algo == "auto" and not self.shape.drops:
             share = self.hardware._replace(threads=max(1, threads // d.num_layers))
             cycles = self.plan(layout, share).step_cycles
             window = min(most, max(steps // 64, 1 << int(_PIPELINE_CYCLES // cycles).bit_length(), 16))
@@ -171,9 +175,13 @@ class Forward(Pass):
             position = (self._window + layer) * layers + layer
             self.recording.round = self._first_round + position // min(layers, self.shape.threads)
         self.begin_direction(direction, launch.plan.together)
-        self.run(launch, layer, direction, self.times, x.arguments("x") | y.arguments("y"))
+        every = self.every_state("every", layer, direction) if self.shape.all_states else {}
+        self.run_direction(launch, layer, direction, x.arguments("x") | y.arguments("y") | every)
         self.end_direction()
         return y
+
+    def run_direction(self, launch: Launch, layer: int, direction: int, arrays: dict[str, int]) -> None:
+        self.run(launch, layer, direction, self.times, arrays)
 
     def run(self, launch: Launch, layer: int, direction: int, times: range, arrays: dict[str, int]) -> None:
         descending = self.descriptor.runs_in_reverse(direction)
@@ -184,9 +192,7 @@ class Forward(Pass):
             self.steps_taken(times, descending),
             descending,
             States(initial, restart, final),
-            arrays
-            | self.every_state("every", layer, direction)
-            | self.weights.arguments(launch.layout, layer, direction),
+            arrays | self.weights.arguments(launch.layout, layer, direction),
             self.carried(launch, layer, direction),
             lane=(layer if self.pipelined else 0, direction if launch.plan.together else 0),
         )
@@ -205,3 +211,12 @@ class Forward(Pass):
         )
         self.recording.next_round()
         return outputs[0]
+
+    def drop(self, layer: int, y: Tokens) -> Tokens:
+        positions = self.recording.slot("positions") if self.shape.offsets else 0
+        dropout.drop(
+            self.recording, y, y, self.shape.tokens(self.times), self.descriptor.output_size, self.itemsize,
+            mask=layer, batch=self.shape.batch, positions=positions,
+        )  # fmt: skip
+        self.recording.next_round()
+        return y

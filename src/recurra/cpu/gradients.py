@@ -1,0 +1,167 @@
+"""The large products of a backward pass, over many tokens at once. Their sums have a fixed order."""
+
+from recurra.cpu.multiply import Panels, Rows, even_pieces, multiply_by
+from recurra.cpu.tile import Sums, tile, tile_rows
+from recurra.cpu.tokens import Tokens, over_tokens, share_of_tokens, token_row
+from recurra.jit import targets
+from recurra.jit.compiler import Signature, kernel
+from recurra.jit.control import Variable, cases, loop, when, whole_or_part
+from recurra.jit.system import prefetch
+from recurra.jit.values import FLOATS, I8, Pointer, Value, concatenate, constant, minimum, target
+from recurra.runtime.job import Recording, Task
+from recurra.runtime.memory import round_up
+
+_TOKEN_BLOCK = 256
+_COLUMN_BLOCK_BYTES = 1024  # so that a packed block stays in the second-level cache
+_ROW_BLOCK = 96  # at least, to repay the packing
+_STRIP = 8  # elements between tokens in a packed strip of rows
+_SUM_VECTORS = 4
+
+
+def _accumulate(home: Pointer, total: Value, count: Value | None, adds: Value) -> None:
+    result = Variable(total)
+    with when(adds):
+        result.set(total + home.load(total.lanes, count))
+    home.store(result.get(), count)
+
+
+def outer_products(signature: Signature, itemsize: int, vectors: int) -> None:
+    """result[m, n] (+)= the sum over tokens of left[token, m] * right[token, n]."""
+    task, element, lanes = Task(signature), FLOATS[itemsize], target().lanes(itemsize)
+    width, most_rows = lanes * vectors, tile_rows(target(), vectors)
+    columns, row_block, column_block = (
+        task.integer(name) for name in ("columns", "row_block", "column_block")
+    )
+    first_row, first_column = (
+        task.index // task.integer("across") * row_block,
+        task.index % task.integer("across") * column_block,
+    )
+    end_row, end_column = (
+        minimum(first_row + row_block, task.integer("rows")),
+        minimum(first_column + column_block, columns),
+    )
+    strip = task.pointer("scratch", element) + task.thread * task.integer("scratch_size")
+    panels = strip + _TOKEN_BLOCK * _STRIP
+    first = task.integer("first")
+
+    def panel(column: Value) -> Pointer:
+        return panels + (column - first_column) * _TOKEN_BLOCK
+
+    def multiply_tile(row: Value, height: int, column: Value, depth: Value, adds: Value) -> None:
+        homes = [task.pointer("result", element) + (row + r) * columns + column for r in range(height)]
+        for home in homes:
+            prefetch(home + (width - 1))
+
+        def finish(sums: Sums) -> None:
+            for count in whole_or_part(columns - column, width):
+                for home, totals in zip(homes, sums, strict=True):
+                    _accumulate(home, concatenate(totals), count, adds)
+
+        tile(
+            [[constant(0, element, lanes)] * vectors] * height,
+            depth,
+            lambda r, k: strip[k * _STRIP + r],
+            lambda v, k: (panel(column) + k * width + v * lanes).load(lanes),
+            finish,
+            unroll=4 if height == most_rows else 1,
+        )
+
+    for token, depth in even_pieces(first, first + task.integer("count"), _TOKEN_BLOCK):
+        adds = (token > first) | (task.integer("adds") > 0)
+        for k in loop(depth):
+            source = token_row(task, "right", token + k, itemsize)
+            for column in loop(first_column, end_column, width):
+                for count in whole_or_part(columns - column, width):
+                    panel(column)[k * width] = (source + column).load(width, count)
+        for row, size in even_pieces(first_row, end_row, most_rows):
+            for height in cases(size, range(1, most_rows + 1)):
+                for k in loop(depth):
+                    source = token_row(task, "left", token + k, itemsize) + row
+                    strip[k * _STRIP] = source.load(_STRIP, height)
+                    prefetch(source + 2 * _STRIP)
+                for column in loop(first_column, end_column, width):
+                    multiply_tile(row, height, column, depth, adds)
+
+
+def weight_gradient(
+    recording: Recording, result: int, left: Tokens, right: Tokens, tokens: range,
+    *, rows: int, columns: int, itemsize: int, adds: bool,
+) -> None:  # fmt: skip
+    host = targets.current()
+    panels = Panels.of(_TOKEN_BLOCK, columns, itemsize, host)
+    across = -(-panels.count * panels.width * itemsize // _COLUMN_BLOCK_BYTES)
+    column_block = -(-panels.count // across) * panels.width
+    across = -(-columns // column_block)
+    cycles = len(tokens) * rows * (panels.count * panels.vectors / 2 + 0.3)
+    down = -(-recording.tasks_for(cycles, across * max(recording.threads, rows // _ROW_BLOCK)) // across)
+    row_block = round_up(-(-rows // down), tile_rows(host, panels.vectors))
+    size = _TOKEN_BLOCK * (_STRIP + column_block)
+    arguments = left.arguments("left") | right.arguments("right") | {"result": result, "adds": int(adds)}
+    arguments |= {"rows": rows, "columns": columns, "row_block": row_block, "column_block": column_block}
+    arguments |= {"first": tokens.start, "count": len(tokens), "across": across, "scratch_size": size}
+    arguments["scratch"] = recording.scratch(("panels", size), recording.threads * size * itemsize)
+    tasks = across * -(-rows // row_block)
+    recording.add(kernel(outer_products, itemsize, panels.vectors), arguments, cycles=cycles, tasks=tasks)
+
+
+def column_sums(signature: Signature, itemsize: int) -> None:
+    task, element = Task(signature), FLOATS[itemsize]
+    width = target().lanes(itemsize) * _SUM_VECTORS
+    first, columns, block = task.integer("first"), task.integer("columns"), task.integer("block")
+    for token, depth in even_pieces(first, first + task.integer("count"), _TOKEN_BLOCK // 4):
+        for column in loop(task.index * block, minimum((task.index + 1) * block, columns), width):
+            for count in whole_or_part(columns - column, width):
+                total = Variable(constant(0, element, width))
+                for k in loop(depth):
+                    total.add((token_row(task, "source", token + k, itemsize) + column).load(width, count))
+                adds = (token > first) | (task.integer("adds") > 0)
+                _accumulate(task.pointer("result", element) + column, total.get(), count, adds)
+
+
+def bias_gradient(
+    recording: Recording,
+    result: int,
+    source: Tokens,
+    tokens: range,
+    *,
+    columns: int,
+    itemsize: int,
+    adds: bool,
+) -> None:
+    width, cycles = (
+        targets.current().lanes(itemsize) * _SUM_VECTORS,
+        len(tokens) * (2 + columns * itemsize / 16),
+    )
+    block = round_up(-(-columns // recording.tasks_for(cycles, columns)), width)
+    arguments = source.arguments("source") | {"result": result, "adds": int(adds), "columns": columns}
+    arguments |= {"first": tokens.start, "count": len(tokens), "block": block}
+    recording.add(kernel(column_sums, itemsize), arguments, cycles=cycles, tasks=-(-columns // block))
+
+
+def token_products(signature: Signature, itemsize: int) -> None:
+    """result[token] = source[token] times a packed matrix."""
+    task = Task(signature)
+    rows = Rows(task.pointer("rows", I8) + task.thread * (_TOKEN_BLOCK * Rows.ENTRY_BYTES))
+    for token, count in even_pieces(*share_of_tokens(task), _TOKEN_BLOCK):
+        for index in loop(count):
+            rows.set(
+                index, *(token_row(task, name, token + index, itemsize) for name in ("source", "result"))
+            )
+        multiply_by(task, "matrix", rows, count, (0, task.integer("panels")), task.integer("depth"))
+
+
+def input_gradient(
+    recording: Recording, result: Tokens, source: Tokens, tokens: range, panels: Panels, packed: int
+) -> None:
+    """`result` needs room for whole panels."""
+    arguments = (
+        result.arguments("result")
+        | source.arguments("source")
+        | {"panels": panels.count, "depth": panels.depth}
+    )
+    arguments |= {"matrix.multiply": panels.multiplier().address, "matrix.weights": packed}
+    arguments |= {"matrix.bias": 0, "matrix.order": 0}
+    arguments["rows"] = recording.scratch("rows", recording.threads * _TOKEN_BLOCK * Rows.ENTRY_BYTES)
+    over_tokens(
+        recording, token_products, (panels.itemsize,), arguments, tokens, panels.bytes / panels.lanes / 8, 48
+    )

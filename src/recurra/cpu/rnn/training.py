@@ -1,0 +1,251 @@
+"""The CPU back end of a training pass: a forward walk that keeps a tape, and the backward walk.
+
+Besides the forward job's slots, both use "tape" and those of dropout. The backward job reads "dy",
+"d_final<i>", "d_every<i>" and "zeros<i>", and writes "dx", "d_initial<i>", "d_state<i>" and "d_<weight>".
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from recurra.cells.derivative import Adjoint, Derivative
+from recurra.cpu import gradients, tokens
+from recurra.cpu.rnn.forward import Forward, Shape
+from recurra.cpu.rnn.launch import Launch, States
+from recurra.cpu.rnn.layout import StepLayout
+from recurra.cpu.rnn.network import BIAS_OF, Weights
+from recurra.cpu.tokens import Tokens
+from recurra.descriptors.rnn import weight_name
+
+_CHUNK_TOKENS = 512  # at least: the weights' gradients are read and written once for each chunk
+_CHUNK_BYTES = 1 << 20
+_PAGE = 4096
+
+
+class Taping(Forward):
+    """The tape holds each layer's input, and what each direction's backward step reads.
+
+    To recompute, it holds instead the carried states at the start of each chunk of steps.
+    """
+
+    def __init__(self, weights: Weights, shape: Shape) -> None:
+        super().__init__(weights, shape)
+        self.recomputes = shape.tape == "recompute"
+        self.all_times = range(shape.steps)
+        self._places, per_token = self.network.tape(self.recomputes)
+        size = per_token * len(shape.tokens(self.all_times))
+        self._checkpoints: dict[tuple[int, int], int] = {}
+        for cell in itertools.product(range(self.descriptor.num_layers), range(self.descriptor.directions)):
+            if self.recomputes:
+                self._checkpoints[cell] = size
+                size += len(self.chunks(False)) * self.launch(self.layout(cell[0]), cell[0]).carried_bytes
+        self.recording.tape_bytes = size
+
+    def on_tape(self, layer: int, direction: int | None = None) -> Tokens:
+        """What a direction recorded or, without one, the layer's output."""
+        offset, stride = self._places[layer, direction]
+        return Tokens(self.recording.slot("tape") + offset * len(self.shape.tokens(self.all_times)), stride)
+
+    def chunks(self, descending: bool) -> list[range]:
+        """The backward pass's ranges of steps. They depend on the shape alone, as sums' order must."""
+        d, steps = self.descriptor, self.shape.steps
+        wanted = max(_CHUNK_TOKENS, _CHUNK_BYTES // (d.cell.gates_count * d.hidden_size * self.itemsize))
+        length = -(-steps // max(1, len(self.shape.tokens(self.all_times)) // wanted))
+        return self.cut(max(length, math.isqrt(steps)) if self.recomputes else length, descending)
+
+    def layout(self, layer: int) -> StepLayout:
+        return self.network.forward_layout(layer, self.shape.all_states, taped=not self.recomputes)
+
+    def window_steps(self) -> int:
+        return self.shape.steps if self.recomputes else super().window_steps()
+
+    def between_layers(self, layer: int) -> Tokens:
+        return self.on_tape(layer)
+
+    def copy_checkpoint(self, launch: Launch, layer: int, direction: int, chunk: int, restore: bool) -> None:
+        saved = (
+            self.recording.slot("tape") + self._checkpoints[layer, direction] + chunk * launch.carried_bytes
+        )
+        width = _PAGE // self.itemsize
+        result, source = Tokens(saved, width), Tokens(self.carried(launch, layer, direction), width)
+        result, source = (source, result) if restore else (result, source)
+        tokens.add(
+            self.recording, result, [source], range(launch.carried_bytes // _PAGE), width, self.itemsize
+        )
+        self.recording.next_round()
+
+    def run_direction(self, launch: Launch, layer: int, direction: int, arrays: dict[str, int]) -> None:
+        if not self.recomputes:
+            super().run_direction(
+                launch, layer, direction, arrays | self.on_tape(layer, direction).arguments("tape")
+            )
+            return
+        for chunk, times in enumerate(self.chunks(self.descriptor.runs_in_reverse(direction))):
+            if chunk:
+                self.copy_checkpoint(launch, layer, direction, chunk, restore=False)
+            self.run(launch, layer, direction, times, arrays)
+
+
+class Backward(Taping):
+    """Each direction goes back a chunk of steps at a time, and then does that chunk's large products."""
+
+    def __init__(self, weights: Weights, shape: Shape, wanted: frozenset[str]) -> None:
+        """`wanted` names the gradients to compute: "x", "state", "reset_state" and weights."""
+        super().__init__(weights, shape)
+        self.wanted = wanted
+        layers = [
+            layer
+            for layer, names in enumerate(self.network.shapes)
+            for direction, name in itertools.product(range(2), names)
+            if weight_name(name, layer, direction) in wanted
+        ]
+        self.lowest = 0 if wanted & {"x", "state", "reset_state"} else min(layers, default=0)
+
+    def derivative(self, layer: int) -> Derivative:
+        return self.network.derivative(layer, self.shape.all_states, "reset_state" in self.wanted)
+
+    def output_gradient(self) -> Tokens:
+        return Tokens(self.recording.slot("dy"), self.descriptor.output_size)
+
+    def split(self, dy: Tokens) -> list[Tokens]:
+        return [
+            dy.columns_from(d * self.descriptor.state_sizes[0], self.itemsize)
+            for d in range(self.descriptor.directions)
+        ]
+
+    def _wants_input(self, layer: int) -> bool:
+        return layer > self.lowest or (layer == 0 and "x" in self.wanted)
+
+    def recur_backward(self, layer: int, direction: int, dy: Tokens) -> Tokens | None:
+        derivative, descending = self.derivative(layer), not self.descriptor.runs_in_reverse(direction)
+        launch = self.launch(self.network.layout(derivative.step, 0), layer)
+        busy = launch.plan.groups * launch.plan.parts * (2 if launch.plan.together else 1)
+        # If the recurrence leaves threads idle, they do the last chunk's products beside it.
+        overlaps = busy < self.shape.threads and not self.recomputes
+        self.begin_direction(direction, launch.plan.together)
+        lane = direction if launch.plan.together else 0
+
+        x = self.on_tape(layer - 1) if layer else Tokens(self.recording.slot("x"), self.descriptor.input_size)
+        dx = self._input_gradient(layer, direction)
+        arrays = (
+            x.arguments("x") | dy.arguments("dy") | self.weights.arguments(launch.layout, layer, direction)
+        )
+        arrays |= self.every_state("d_every", layer, direction) if self.shape.all_states else {}
+        arrays |= self.every_state("d_state", layer, direction) if "reset_state" in self.wanted else {}
+        initial, final = (self.states(name, layer, direction) for name in ("d_final", "d_initial"))
+        states = States(initial, self.states("zeros", layer, direction) if self.shape.resets else [], final)
+        carried = self.recording.scratch(("carried back", lane), launch.carried_bytes)
+
+        chunks = self.chunks(descending)
+        most = max(len(self.shape.tokens(times)) for times in chunks)
+        for number, times in enumerate(chunks):
+            held = {
+                name: self.buffer(
+                    (name, lane, number % 2 * overlaps), sum(node.width for node in row), times, most
+                )
+                for name, row in derivative.step.records
+                if name.startswith("adjoint") or name == "dx"
+            }
+            if "dx" in held and dx:
+                held["dx"] = dx
+            if self.recomputes:
+                held["tape"] = self._recompute(layer, direction, x, len(chunks) - 1 - number, times, most)
+            else:
+                held["tape"] = self.on_tape(layer, direction)
+            records = {
+                key: value for name, each in held.items() for key, value in each.arguments(name).items()
+            }
+            steps = self.steps_taken(times, descending)
+            launch.record(
+                self.recording, steps, descending, states, arrays | records, carried, ("back", lane)
+            )
+            self.recording.next_round()
+            for adjoint in derivative.adjoints:
+                self._sum_gradients(layer, direction, adjoint, held | {"x": x}, times, adds=number > 0)
+                if adjoint.weight == "weight_ih" and dx:
+                    matrix = self.network.input_transpose(layer)
+                    packed = self.weights.packed(layer, direction, matrix)
+                    source = held[adjoint.record]
+                    gradients.input_gradient(
+                        self.recording, dx, source, self.shape.tokens(times), matrix.panels, packed
+                    )
+            if not overlaps or number == len(chunks) - 1:
+                self.recording.next_round()
+        self.end_direction()
+        return dx
+
+    def _recompute(
+        self, layer: int, direction: int, x: Tokens, chunk: int, times: range, most: int
+    ) -> Tokens:
+        """Run a chunk forward again from its checkpoint, with the plan that wrote it, for its tape."""
+        plain = self.launch(self.layout(layer), layer)
+        layout = self.network.forward_layout(layer, False, taped=True)
+        launch = Launch(layout, plain.plan, self.sequences, self.descriptor.algo == "persist_dynamic")
+        if chunk:
+            self.copy_checkpoint(plain, layer, direction, chunk, restore=True)
+        tape = self.buffer(
+            ("tape", direction), sum(node.width for node in self.derivative(layer).tape), times, most
+        )
+        y = self.buffer(("unused", direction), self.descriptor.state_sizes[0], times, most)
+        self.run(
+            launch, layer, direction, times, x.arguments("x") | y.arguments("y") | tape.arguments("tape")
+        )
+        return tape
+
+    def _input_gradient(self, layer: int, direction: int) -> Tokens | None:
+        if not self._wants_input(layer):
+            return None
+        width = room = self.network.input_size(layer)
+        if "weight_ih" in self.network.shapes[layer]:
+            panels = self.network.input_transpose(layer).panels
+            room = panels.count * panels.width
+        if layer == 0 and direction == 0 and room == width:
+            return Tokens(self.recording.slot("dx"), width)
+        return self.buffer(("dx", layer % 2, direction), room, self.all_times)
+
+    def _sum_gradients(
+        self, layer: int, direction: int, adjoint: Adjoint, held: dict[str, Tokens], times: range, adds: bool
+    ) -> None:
+        span, size = self.shape.tokens(times), self.itemsize
+        for column, row, rows in _contiguous(adjoint):
+            left = held[adjoint.record].columns_from(column, size)
+            vector = BIAS_OF.get(adjoint.weight, "") if adjoint.operand else adjoint.weight
+            if (name := weight_name(vector, layer, direction)) in self.wanted:
+                result = self.recording.slot(f"d_{name}") + row * size
+                gradients.bias_gradient(
+                    self.recording, result, left, span, columns=rows, itemsize=size, adds=adds
+                )
+            if adjoint.operand and (name := weight_name(adjoint.weight, layer, direction)) in self.wanted:
+                columns = self.network.shapes[layer][adjoint.weight][1]
+                result = self.recording.slot(f"d_{name}") + row * columns * size
+                right = held[adjoint.operand[0]].columns_from(adjoint.operand[1], size)
+                gradients.weight_gradient(
+                    self.recording,
+                    result,
+                    left,
+                    right,
+                    span,
+                    rows=rows,
+                    columns=columns,
+                    itemsize=size,
+                    adds=adds,
+                )
+
+    def add_gradients(self, layer: int, parts: Sequence[Tokens | None]) -> Tokens | None:
+        terms, width = [part for part in parts if part], self.network.input_size(layer)
+        if not terms:
+            return None
+        result = terms[0] if layer else Tokens(self.recording.slot("dx"), width)
+        if terms != [result]:
+            tokens.add(self.recording, result, terms, self.shape.tokens(self.all_times), width, self.itemsize)
+            self.recording.next_round()
+        return result
+
+
+def _contiguous(adjoint: Adjoint) -> Iterator[tuple[int, int, int]]:
+    """(column of the record, row of the weight, count) for each run of pieces that are neighbours in both."""
+    for _, run in itertools.groupby(
+        enumerate(adjoint.rows), lambda piece: piece[1] - piece[0] * adjoint.height
+    ):
+        (index, row), *others = run
+        yield index * adjoint.height, row, (1 + len(others)) * adjoint.height

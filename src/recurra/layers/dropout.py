@@ -1,0 +1,59 @@
+"""Dropout on its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from recurra.cpu import dropout as kernels
+from recurra.cpu.tokens import Tokens
+from recurra.descriptors.dropout import Draw, DropoutDescriptor
+from recurra.layers import arrays
+from recurra.runtime import machine
+from recurra.runtime.job import Job, Recording
+from recurra.runtime.memory import Array
+from recurra.runtime.openmp import default_team
+
+_WIDTH = 4096  # an array counts as one sequence, with this many of its values at each step
+
+
+@functools.lru_cache(256)
+def _job(size: int, itemsize: int, threads: int) -> Job:
+    recording = Recording(threads)
+    result, source = (Tokens(recording.slot(name), _WIDTH) for name in ("result", "source"))
+    steps, rest = divmod(size, _WIDTH)
+    for tokens, width in ((range(steps), _WIDTH), (range(steps, steps + 1), rest)):
+        if tokens and width:
+            kernels.drop(recording, result, source, tokens, width, itemsize, mask=0, batch=1)
+    return recording.finish()
+
+
+def _masked(x: Array, draw: Draw | None) -> Array:
+    if draw is None:
+        return x.copy()
+    job = _job(x.size, x.itemsize, machine.get_num_threads())
+    both = {"source": np.ascontiguousarray(x), "result": np.empty(x.shape, x.dtype)}
+    job.run(default_team(), job.bind(kernels.slots(draw, x.itemsize), both))
+    return both["result"]
+
+
+def dropout(x: Any, descriptor: DropoutDescriptor) -> tuple[Array, Callable[[Any], Array]]:
+    """`x` with values dropped, and the function that takes its gradient back through the same mask.
+
+    The result is float64 if `x` is, and otherwise float32. Using the descriptor advances its state.
+
+    >>> y, backward = dropout([1.0] * 8, DropoutDescriptor(0.5, seed=1))
+    >>> bool((y == backward([1.0] * 8)).all()), sorted(set(y.tolist()))
+    (True, [0.0, 2.0])
+    """
+    if not isinstance(descriptor, DropoutDescriptor):
+        raise TypeError(f"descriptor has type {type(descriptor).__name__}; expected a DropoutDescriptor")
+    x = arrays.floats("x", x)
+    dtype, shape = np.dtype(np.float64 if x.dtype.name == "float64" else np.float32), x.shape
+    x, draw = arrays.floats("x", x, dtype), descriptor.reserve(1)
+
+    def backward(dy: Any) -> Array:
+        return _masked(arrays.check_shape("dy", arrays.floats("dy", dy, dtype), shape), draw)
+
+    return _masked(x, draw), backward

@@ -1,0 +1,80 @@
+"""The engine's backward pass, on validated NumPy arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recurra.runtime.memory import Array
+from recurra.stack.batch import Batch
+from recurra.stack.engine import Engine, Inputs, Run
+
+
+def gradients(
+    engine: Engine,
+    inputs: Inputs,
+    weights: Mapping[str, int],
+    run: Run,
+    tape: Array | None,
+    dy: Array | None,
+    dstate: Sequence[Array] | None,
+    wanted: frozenset[str],
+) -> dict[str, Any]:
+    """Those `wanted` of "x", "state", "reset_state" and the weights, for the forward call that gave `tape`.
+
+    `dy` and `dstate` are shaped like that call's results; None means zeros.
+    """
+    batch, names, d, dtype = inputs.batch, engine.names, engine.descriptor, engine.dtype
+    arrays = engine.arrays(inputs)
+    arrays["dy"] = np.zeros((batch.tokens, d.output_size), dtype) if dy is None else batch.pack(dy)
+    if tape is not None:
+        arrays["tape"] = tape
+    if inputs.all_states:
+        zeros = [np.zeros_like(each) for each in engine.for_each_token(batch)] if dstate is None else []
+        every = zeros or [batch.pack(each.swapaxes(-2, -3)) for each in dstate or ()]
+        arrays.update(zip(names["d_every"], every, strict=True))
+    final = engine.sorted(None if inputs.all_states else dstate, batch)
+    initial = [each.copy() for each in final]  # a row of length 0 passes its gradient on
+    by_token = engine.for_each_token(batch) if "reset_state" in wanted else []
+    zeros = engine.zero_state(batch.rows) if inputs.resets is not None else []
+    for kind, parts in (("d_final", final), ("d_initial", initial), ("d_state", by_token), ("zeros", zeros)):
+        arrays.update(zip(names[kind], parts, strict=False))
+    if "x" in wanted:
+        arrays["dx"] = np.empty((batch.tokens, d.input_size), dtype)
+    # Kernels write every gradient whole, except that of a gate that the cell does not use.
+    allocate = np.zeros if d.cell.coupled or not batch.tokens else np.empty
+    found: dict[str, Any] = {
+        name: allocate(shape, dtype) for name, shape in engine.weight_shapes.items() if name in wanted
+    }
+    arrays |= {f"d_{name}": array for name, array in found.items()}
+
+    engine.launch(inputs, weights, run, arrays, wanted)
+
+    if "x" in wanted:
+        found["x"] = batch.unpack(arrays["dx"])
+    if "state" in wanted:
+        replaced = False if inputs.resets is None else engine.reset_at_start(batch, arrays["resets"])
+        found["state"] = [
+            batch.unsort(each if replaced is False else np.where(replaced, 0, each)) for each in initial
+        ]
+    if "reset_state" in wanted:
+        found["reset_state"] = [
+            batch.unsort(_at_resets(engine, batch, arrays["resets"], each)) for each in by_token
+        ]
+    return found
+
+
+def _at_resets(engine: Engine, batch: Batch, resets: Array, by_token: Array) -> Array:
+    """Each row's sum of the state gradients of the tokens that start from the reset state."""
+    starts = np.arange(batch.steps + 1) * batch.rows if batch.offsets is None else batch.offsets
+    marked = np.flatnonzero(resets)
+    times = np.searchsorted(starts, marked, "right") - 1
+    rows = marked - starts[times]
+    total = np.zeros((engine.cells, batch.rows, by_token.shape[2]), engine.dtype)
+    for cell in range(engine.cells):
+        if engine.descriptor.runs_in_reverse(cell % engine.descriptor.directions):
+            inside = times > 0  # going down, it is the step before the mark that restarts
+            np.add.at(total[cell], rows[inside], by_token[starts[times[inside] - 1] + rows[inside], cell])
+        else:
+            np.add.at(total[cell], rows, by_token[marked, cell])
+    return total

@@ -1,0 +1,77 @@
+"""Gradients against autograd through the loop, with guard pages around every buffer."""
+
+import numpy as np
+import oracle
+import pytest
+import samples
+
+from recurra.cpu.rnn import training
+
+pytestmark = pytest.mark.usefixtures("guard_pages")
+layer = samples.guarded_layer
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(training, "_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(training, "_CHUNK_BYTES", 0)
+
+
+@pytest.mark.parametrize("cell", samples.CELLS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_cells(target, cell, dtype):
+    rnn = layer(cell, dtype=dtype)
+    oracle.check_gradients(rnn, samples.inputs(rnn, rows=5), **samples.everything(rnn))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("structure", samples.STRUCTURES)
+@pytest.mark.parametrize("cell, fields", [("gru", {}), ("vanilla_gru", {}), ("peepholes", {"proj_size": 7})])
+def test_structures(short_chunks, cell, fields, structure, recompute):
+    rnn = layer(cell, **fields, **samples.STRUCTURES[structure], dtype="float64")
+    x = samples.inputs(rnn, 9, 5)
+    oracle.check_gradients(rnn, x, recompute)
+    oracle.check_gradients(rnn, x, recompute, **samples.everything(rnn, 9), all_states=True)
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_every_partial_block_of_units_and_of_inputs(target, part):
+    for hidden in range(1 + part, 2 * target.lanes(4) + 3, 3):
+        rnn = layer(["lstm", "gru", "rnn_tanh"][hidden // 2 % 3], 3 * hidden + part, hidden)
+        oracle.check_gradients(rnn, samples.inputs(rnn, 4, 7), state=samples.state(rnn, 7))
+
+
+@pytest.mark.parametrize("rows", range(1, 8))
+def test_short_calls_read_the_weights_unpacked(target, rows):
+    rnn = layer("lstm", 97 + rows, 64, proj_size=33, bias="input" if rows % 2 else "double")
+    oracle.check_gradients(rnn, samples.inputs(rnn, 1, rows), state=samples.state(rnn, rows))
+
+
+@pytest.mark.parametrize("algo", ["auto", "standard", "persist_static", "persist_dynamic"])
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    "cell, fields", [("lstm", {"proj_size": 40, "bidirectional": True}), ("vanilla_gru", {})]
+)
+def test_gradients_have_the_same_bits_for_any_thread_count(
+    short_chunks, threads, cell, fields, recompute, algo
+):
+    rnn = layer(cell, 70, 100, algo=algo, num_layers=2, **fields)
+    x, arguments, results = samples.inputs(rnn, 11, 9), samples.everything(rnn, 11, 9), []
+    oracle.check_gradients(rnn, x, recompute, **arguments)
+    for count in (1, 2, 3, 16):
+        threads(count)
+        y, state, backward = rnn.vjp(x, recompute=recompute, **arguments)
+        results.append((y, backward(y, state)))
+        np.testing.assert_equal(results[-1], results[0])
+
+
+def test_many_tokens_and_wide_inputs():
+    rnn = layer("rnn_tanh", 530, 20)
+    oracle.check_gradients(rnn, samples.inputs(rnn, 3, 401))
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_pipelined_layers_and_products_beside_the_recurrence(short_chunks, threads, count):
+    threads(count)
+    rnn = layer("lstm", 3, 9, num_layers=3)
+    oracle.check_gradients(rnn, samples.inputs(rnn, 300, 1))
