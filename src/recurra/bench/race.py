@@ -19,12 +19,13 @@ class Contestant:
     variant: str
     call: Callable[[], Any]  # the whole public call; it returns the result to check
     ready: Callable[[], object] = lambda: None  # sets what is global, such as a thread count
-    to_array: Callable[[Any], Any] = np.asarray
+    expected: Any = None  # if not what the others compute
 
 
 def error(contestant: Contestant, expected: Any) -> float:
     contestant.ready()
-    found = contestant.to_array(contestant.call()).reshape(expected.shape)
+    expected = expected if contestant.expected is None else contestant.expected
+    found = np.asarray(contestant.call()).reshape(expected.shape)
     distance = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
     if not distance < _TOLERANCE:
         raise ArithmeticError(f"{contestant.library} ({contestant.variant}) is off by {distance:.1e}")

@@ -26,8 +26,8 @@ def thread_counts(most: int) -> list[int]:
     return sorted({1, most, max(1, most // 2), max(1, most // 4)})
 
 
-def _in_float64(row: Row, rnn: RNN, x: Array) -> Array:
-    return RNN(rnn.descriptor.replace(dtype="float64"), rnn.weights)(x, lengths=row.lengths)[0]
+def in_float64(rnn: RNN) -> RNN:
+    return RNN(rnn.descriptor.replace(dtype="float64"), rnn.weights)
 
 
 def numpy_contestant(row: Row, rnn: RNN, x: Array, threads: int) -> Contestant:
@@ -44,7 +44,7 @@ def inference(row: Row, threads: int) -> Heat:
     if find_spec("torch"):
         from recurra.bench import torch_peers
 
-        contestants += torch_peers.contestants(row, rnn, x, counts)
+        contestants += torch_peers.contestants("torch", torch_peers.inference_calls(row, rnn, x), counts)
     if find_spec("onnx") and not row.proj:
         contestants += onnx_peers.contestants(*onnx_peers.recurrent_model(row, rnn, x), counts)
-    return Heat(row.name, contestants, _in_float64(row, rnn, x), row.operations, row.steps == row.batch == 1)
+    return Heat(row.name, contestants, in_float64(rnn)(x, lengths=row.lengths)[0], row.operations, row.steps == row.batch == 1)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,12 +48,13 @@ def _zero_state(row: Row, *shape: int) -> Any:
     return (h, torch.zeros(*shape, row.hidden)) if row.cell == "lstm" else h
 
 
-def layer_call(row: Row, module: torch.nn.Module, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+def layer_call(row: Row, module: torch.nn.Module, x: torch.Tensor, **extras: Any) -> Callable[[], torch.Tensor]:
     if row.lengths is None:
         state = _zero_state(row, row.layers * row.directions, row.batch) if row.steps == 1 else None
-        return lambda: module(x, state)[0]
-    lengths = torch.from_numpy(row.lengths)
-    return lambda: pad_packed_sequence(module(pack_padded_sequence(x, lengths, enforce_sorted=False))[0])[0]
+        return lambda: module(x, state, **extras)[0]
+    pack = functools.partial(pack_padded_sequence, lengths=torch.from_numpy(row.lengths), enforce_sorted=False)
+    extras = {name: pack(value) for name, value in extras.items()}
+    return lambda: pad_packed_sequence(module(pack(x), **extras)[0])[0]
 
 
 def cells_call(row: Row, stack: torch.nn.ModuleList, x: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -68,17 +69,37 @@ def cells_call(row: Row, stack: torch.nn.ModuleList, x: torch.Tensor) -> Callabl
     return call
 
 
-def settings(threads: int, gradients: bool = False) -> None:
+def with_backward(forward: Callable[[], torch.Tensor], x: torch.Tensor, module: torch.nn.Module, dy: Array) -> Callable[[], torch.Tensor]:
+    """Forward, then the gradients of `x` and of every weight. The call returns that of `x`."""
+    leaves, gradient = [x, *module.parameters()], torch.from_numpy(dy)
+    return lambda: torch.autograd.grad(forward(), leaves, gradient)[0]
+
+
+def _settings(threads: int, gradients: bool) -> None:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(gradients)
 
 
-def contestants(row: Row, rnn: RNN, x: Array, thread_counts: list[int]) -> Iterator[Contestant]:
-    calls = {"layer": layer_call(row, layer(row, rnn).eval(), torch.from_numpy(x))}
+def contestant(library: str, form: str, call: Callable[[], Any], threads: int, gradients: bool = False) -> Contestant:
+    return Contestant(library, f"{form}, {threads} thread(s)", call, functools.partial(_settings, threads, gradients))
+
+
+def inference_calls(
+    row: Row, rnn: RNN, x: Array, convert: Callable[[Any], Any] = lambda module: module
+) -> dict[str, Callable[[], torch.Tensor]]:
+    """Through the layer module and, for a single step, through the cell modules too."""
+    calls = {"layer": layer_call(row, convert(layer(row, rnn).eval()), torch.from_numpy(x))}
     if row.steps == 1 and row.directions == 1 and not row.proj:
-        calls["cells"] = cells_call(row, cells(row, rnn), torch.from_numpy(x))
-    for form, call in calls.items():
-        for threads in thread_counts:
-            yield Contestant(
-                "torch", f"{form}, {threads} thread(s)", call, functools.partial(settings, threads)
-            )
+        calls["cells"] = cells_call(row, convert(cells(row, rnn)), torch.from_numpy(x))
+    return calls
+
+
+def training_call(row: Row, module: torch.nn.Module, x: Array, dy: Array, **extras: Any) -> Callable[[], torch.Tensor]:
+    leaf = torch.from_numpy(x).requires_grad_()
+    return with_backward(layer_call(row, module, leaf, **extras), leaf, module, dy)
+
+
+def contestants(
+    library: str, calls: dict[str, Callable[[], Any]], thread_counts: list[int], gradients: bool = False
+) -> list[Contestant]:
+    return [contestant(library, *each, threads, gradients) for each in calls.items() for threads in thread_counts]

@@ -54,7 +54,7 @@ def states(
     for index, part in enumerate(parts):
         if part.shape != shapes[index]:
             label = f"{name}[{index}]" if len(shapes) > 1 else name
-            check_shape(label, part, shapes[index], "[layers * directions, batch, width]")
+            check_shape(label, part, shapes[index])
     return parts
 
 
@@ -62,16 +62,16 @@ def one_or_tuple(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def lengths(value: Any, steps: int, rows: int) -> Array | None:
+def lengths(value: Any, steps: int, rows: int, name: str = "lengths") -> Array | None:
     if value is None:
         return None
-    array = check_shape("lengths", _as_array("lengths", value), (rows,), "one for each row")
+    array = check_shape(name, _as_array(name, value), (rows,), "one for each row")
     if array.dtype.kind not in "iuf":
-        raise TypeError(f"lengths has type {array.dtype}; expected integers")
+        raise TypeError(f"{name} has type {array.dtype}; expected integers")
     wrong = ~((array >= 0) & (array <= steps) & (array == np.round(array)))
     if wrong.any():
         row = int(wrong.argmax())
-        raise ValueError(f"lengths[{row}] is {array[row]}; expected an integer from 0 to {steps}")
+        raise ValueError(f"{name}[{row}] is {array[row]}; expected an integer from 0 to {steps}")
     return array.astype(np.int64)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from recurra.descriptors import checks
-from recurra.layers import arrays
 from recurra.layers.call import Call
 from recurra.runtime.memory import Array, address
 from recurra.runtime.openmp import default_team
@@ -26,9 +25,7 @@ class Backward:
 
     def forward(self) -> tuple[Array, Any]:
         y, state, self._tape = self._engine.forward(self._inputs, self._addresses, self._run)
-        y = self._call.sequence_out(y)
-        self._output_shape = y.shape
-        return y, self._call.states_out(state)
+        return self._call.sequence_out(y), self._call.states_out(state)
 
     def __call__(
         self, dy: Any, dstate: Any = None, *, wanted: Collection[str] | None = None
@@ -41,11 +38,7 @@ class Backward:
                 whose gradient comes with those of the weights. By default the first three; others are None.
         """
         call, inputs = self._call, self._inputs
-        if dy is not None:
-            dy = call.sequence_in(
-                arrays.check_shape("dy", arrays.floats("dy", dy, self._engine.dtype), self._output_shape)
-            )
-        dstate = call.states_in("dstate", dstate, *inputs.x.shape[: inputs.all_states])
+        dy, dstate = call.output_gradient_in(dy), call.state_gradients_in(dstate)
         options = ["x", "state", "weights", *["reset_state"] * (inputs.resets is not None), *self._weights]
         asked = options[:3] if wanted is None else [wanted] if isinstance(wanted, str) else wanted
         names = {checks.choice("wanted", name, options) for name in asked}

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from recurra.descriptors import checks
 from recurra.layers import arrays
 from recurra.runtime.memory import Array
-from recurra.stack.batch import batch_of
+from recurra.stack.batch import Batch, Packed, batch_of
 from recurra.stack.engine import Engine, Inputs
 
 
@@ -31,18 +33,18 @@ class Call:
         self._unbatched = x.ndim == 2
         if resets is not None:
             resets = self.sequence_in(arrays.flags("resets", resets, x.shape[:-1]))
-        elif reset_state is not None:
-            raise ValueError("reset_state is given; expected resets too")
         x = self.sequence_in(x)
         steps, self._rows, _ = x.shape
-        self.inputs = Inputs(
-            batch_of(steps, self._rows, arrays.lengths(lengths, steps, self._rows)),
-            x,
-            self.states_in("state", state),
-            resets,
-            self.states_in("reset_state", reset_state),
-            checks.flag("all_states", all_states),
-        )
+        batch = batch_of(steps, self._rows, arrays.lengths(lengths, steps, self._rows))
+        self.inputs = self._checked(batch, x, state, resets, reset_state, all_states)
+
+    def _checked(
+        self, batch: Batch, x: Array, state: Any, resets: Any, reset_state: Any, all_states: Any
+    ) -> Inputs:
+        if resets is None and reset_state is not None:
+            raise ValueError("reset_state is given; expected resets too")
+        initial, restart = self.states_in("state", state), self.states_in("reset_state", reset_state)
+        return Inputs(batch, x, initial, resets, restart, checks.flag("all_states", all_states))
 
     def sequence_in(self, array: Array) -> Array:
         if self._unbatched:
@@ -60,5 +62,81 @@ class Call:
         states = arrays.states(name, value, shapes, self._engine.dtype)
         return [state[..., None, :] for state in states] if states and self._unbatched else states
 
+    def each_state_out(self, states: Sequence[Array]) -> Sequence[Array]:
+        return [state[..., 0, :] for state in states] if self._unbatched else states
+
     def states_out(self, states: Sequence[Array]) -> Any:
-        return arrays.one_or_tuple([state[..., 0, :] for state in states] if self._unbatched else states)
+        return arrays.one_or_tuple(self.each_state_out(states))
+
+    def output_gradient_in(self, dy: Any) -> Array | None:
+        if dy is None:
+            return None
+        shape = (*self.sequence_out(self.inputs.x).shape[:-1], self._engine.descriptor.output_size)
+        return self.sequence_in(arrays.check_shape("dy", arrays.floats("dy", dy, self._engine.dtype), shape))
+
+    def state_gradients_in(self, dstate: Any) -> list[Array] | None:
+        return self.states_in("dstate", dstate, *self.inputs.x.shape[: self.inputs.all_states])
+
+
+class StepCall(Call):
+    """One step of one layer: x and the states are [batch, width], or [width]."""
+
+    def __init__(self, engine: Engine, x: Any, state: Any) -> None:
+        self._engine, width = engine, engine.descriptor.input_size
+        x = arrays.floats("x", x, engine.dtype)
+        if x.ndim not in (1, 2) or x.shape[-1] != width:
+            raise ValueError(f"x has shape {x.shape}; expected (batch, {width}) or ({width},)")
+        self._outer = x.shape[:-1]
+        self._first = (0,) * (3 - x.ndim)
+        x = self.sequence_in(x)
+        self.inputs = Inputs(Batch(1, x.shape[1]), x, self.states_in("state", state))
+
+    def sequence_in(self, array: Array) -> Array:
+        return array[None] if self._outer else array[None, None]
+
+    def sequence_out(self, array: Array) -> Array:
+        return array[self._first]
+
+    def states_in(self, name: str, value: Any, *steps: int) -> list[Array] | None:
+        shapes = [(*self._outer, width) for width in self._engine.state_sizes]
+        states = arrays.states(name, value and tuple(value), shapes, self._engine.dtype)
+        return states and [*map(self.sequence_in, states)]
+
+    def each_state_out(self, states: Sequence[Array]) -> Sequence[Array]:
+        return [state[self._first] for state in states]
+
+
+class PackedCall(Call):
+    """The parts of a PackedSequence. Sequences, and all states if asked for, have a row for each token."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        x: Any,
+        state: Any,
+        batch_sizes: Any,
+        resets: Any,
+        reset_state: Any,
+        order: Any,
+        all_states: bool,
+    ) -> None:
+        self._engine, self._unbatched, self._batch_first = engine, False, False
+        live = arrays.lengths(batch_sizes, len(x), len(batch_sizes), "batch_sizes")
+        if live is None or not len(live) or live[-1] == 0 or (live[1:] > live[:-1]).any():
+            raise ValueError(f"batch_sizes is {batch_sizes}; expected positive numbers that do not increase")
+        self._rows = int(live[0])
+        order = np.arange(self._rows) if order is None else arrays.rows(order, self._rows)
+        if not np.array_equal(np.sort(order), np.arange(self._rows)):
+            raise ValueError(f"sorted_indices is {order}; expected each row once")
+        batch = Packed(live, self._rows, order)
+        x = arrays.check_shape(
+            "x", arrays.floats("x", x, engine.dtype), (batch.tokens, engine.descriptor.input_size)
+        )
+        resets = None if resets is None else arrays.flags("resets", resets, (batch.tokens,))
+        self.inputs = self._checked(batch, x, state, resets, reset_state, all_states)
+
+    def state_gradients_in(self, dstate: Any) -> list[Array] | None:
+        if not self.inputs.all_states:
+            return super().state_gradients_in(dstate)
+        shapes = [(len(self.inputs.x), self._engine.cells, width) for width in self._engine.state_sizes]
+        return arrays.states("dstate", dstate, shapes, self._engine.dtype)

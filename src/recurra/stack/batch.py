@@ -24,6 +24,10 @@ class Batch:
     def unpack(self, tokens: Array) -> Array:
         return tokens.reshape(self.steps, self.rows, *tokens.shape[1:])
 
+    def swap_cells(self, every: Array) -> Array:
+        """All states, between [steps, rows, cells, width] and [steps, cells, rows, width]."""
+        return every.swapaxes(1, 2) if every.ndim == 4 else every  # packed tokens have no axis of rows
+
     def sort(self, state: Array) -> Array:
         return np.ascontiguousarray(state)
 

@@ -46,11 +46,11 @@ class Run(NamedTuple):
 
 
 class Snapshot:
-    """Weights packed for the kernels. `slots` binds them, and the arrays that they came from."""
+    """Weights packed for the kernels. `slots` binds them, and the vectors, which are read as they lie."""
 
     def __init__(self, engine: "Engine", arrays: Mapping[str, Array], team: Pool, threads: int) -> None:
         network, recording = engine.network, Recording(threads)
-        self._arrays, self._block = arrays, Block(network.snapshot[1])
+        self._block = Block(network.snapshot[1])
         self.slots = {name: address(array) for name, array in arrays.items()} | {
             "packed": self._block.address
         }
@@ -59,6 +59,8 @@ class Snapshot:
             weights.pack(*place, weights.in_snapshot(*place))
         job = recording.finish()
         job.run(team, job.bind(self.slots, {}))
+        self._vectors = {name: array for name, array in arrays.items() if array.ndim == 1}
+        self.slots = {name: self.slots[name] for name in ["packed", *self._vectors]}
 
 
 class Engine:
@@ -118,7 +120,7 @@ class Engine:
         return [np.zeros((self.cells, rows, width), self.dtype) for width in self.state_sizes]
 
     def forward(
-        self, inputs: Inputs, weights: Mapping[str, int], run: Run
+        self, inputs: Inputs, weights: Mapping[str, int], run: Run, tape: Array | None = None
     ) -> tuple[Array, list[Array], Array | None]:
         """The output; the final states or, as [steps, layers * directions, rows, width], all; and the tape.
 
@@ -128,9 +130,11 @@ class Engine:
         arrays["y"] = np.empty((batch.tokens, self._output_size), self.dtype)
         if inputs.all_states:
             arrays.update(zip(self.names["every"], self.for_each_token(batch), strict=True))
+        if tape is not None:
+            arrays["tape"] = tape
         self.launch(inputs, weights, run, arrays)
         if inputs.all_states:
-            states = [batch.unpack(arrays[name]).swapaxes(-2, -3) for name in self.names["every"]]
+            states = [batch.swap_cells(batch.unpack(arrays[name])) for name in self.names["every"]]
         else:
             states = [batch.unsort(arrays[name]) for name in self.names["final"]]
         return batch.unpack(arrays["y"]), states, arrays.get("tape")

@@ -31,7 +31,7 @@ def gradients(
         arrays["tape"] = tape
     if inputs.all_states:
         zeros = [np.zeros_like(each) for each in engine.for_each_token(batch)] if dstate is None else []
-        every = zeros or [batch.pack(each.swapaxes(-2, -3)) for each in dstate or ()]
+        every = zeros or [batch.pack(batch.swap_cells(each)) for each in dstate or ()]
         arrays.update(zip(names["d_every"], every, strict=True))
     final = engine.sorted(None if inputs.all_states else dstate, batch)
     initial = [each.copy() for each in final]  # a row of length 0 passes its gradient on

@@ -1,0 +1,66 @@
+"""Heats for the PyTorch front end."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from recurra.bench import torch_peers
+from recurra.bench.rows import Row
+from recurra.bench.suites import Heat, in_float64, thread_counts
+from recurra.layers.rnn import RNN
+from recurra.runtime.memory import Array
+from recurra.torch import accelerate, freeze
+
+_RESET_EVERY = 20  # steps, on average
+
+
+def live(row: Row, threads: int) -> Heat:
+    rnn, x = RNN(row.descriptor, seed=0), row.random_input()
+    ours, theirs = (torch_peers.inference_calls(row, rnn, x, *convert) for convert in ([accelerate], []))
+    form = [*ours][-1]  # single steps race cell against cell
+    contestants = torch_peers.contestants("recurra", {form: ours[form]}, [threads])
+    contestants += torch_peers.contestants("torch", theirs, thread_counts(threads))
+    return Heat(row.name, contestants, in_float64(rnn)(x, lengths=row.lengths)[0], row.operations)
+
+
+def frozen(row: Row, threads: int) -> Heat:
+    rnn, x, lengths = RNN(row.descriptor, seed=0), row.random_input(), row.lengths
+    state = rnn(0 * x[:0])[1] if row.steps == 1 else None
+    calls = {"layer": torch_peers.inference_calls(row, rnn, x, freeze)["layer"]}
+    contestants = torch_peers.contestants("recurra", calls, [threads])
+    contestants += torch_peers.contestants("numpy", {"call": lambda: rnn(x, state, lengths)[0]}, [threads])
+    return Heat(row.name, contestants, in_float64(rnn)(x, lengths=lengths)[0], row.operations)
+
+
+def _training_data(row: Row) -> tuple[RNN, Array, Array]:
+    shape = (row.steps, row.batch, row.descriptor.output_size)
+    return RNN(row.descriptor, seed=0), row.random_input(), np.random.default_rng(2).standard_normal(shape, np.float32)
+
+
+def _exact_gradient(row: Row, rnn: RNN, x: Array, dy: Array, resets: Array | None = None) -> Array:
+    dx = in_float64(rnn).vjp(x, lengths=row.lengths, resets=resets)[2](dy, wanted=["x"])[0]
+    assert dx is not None
+    return dx
+
+
+def train(row: Row, threads: int) -> Heat:
+    rnn, x, dy = _training_data(row)
+    ours, theirs = (
+        {"layer": torch_peers.training_call(row, module, x, dy)}
+        for module in (accelerate(torch_peers.layer(row, rnn)), torch_peers.layer(row, rnn))
+    )
+    contestants = torch_peers.contestants("recurra", ours, [threads], gradients=True)
+    contestants += torch_peers.contestants("torch", theirs, thread_counts(threads), gradients=True)
+    return Heat(row.name, contestants, _exact_gradient(row, rnn, x, dy), 3 * row.operations)
+
+
+def resets(row: Row, threads: int) -> Heat:
+    rnn, x, dy = _training_data(row)
+    module, marks = accelerate(torch_peers.layer(row, rnn)), np.random.default_rng(3).random(x.shape[:2]) < 1 / _RESET_EVERY
+    marked, plain = (
+        torch_peers.contestant(library, "layer", torch_peers.training_call(row, module, x, dy, **extras), threads, True)
+        for library, extras in (("recurra", {"resets": torch.from_numpy(marks)}), ("without", {}))
+    )
+    plain = dataclasses.replace(plain, expected=_exact_gradient(row, rnn, x, dy))
+    return Heat(row.name, [marked, plain], _exact_gradient(row, rnn, x, dy, marks), 3 * row.operations)

@@ -1,0 +1,124 @@
+"""The recurrent kernels under autograd: a Function for eager calls, and an operator for compilers.
+
+The operator costs tens of microseconds more a call, which is why there are both.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra.torch import bridge, lowering
+from recurra.torch.base import differentiate_slowly, needs_slow_backward, threads
+from recurra.torch.bridge import Spec, Tables
+
+
+class Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, tables: Tables, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, tape = bridge.forward(spec, tensors, tables, taped=True)
+        ctx.save_for_backward(tape, *tables[:-1], *tensors)
+        ctx.spec, ctx.p, ctx.threads = spec, tables.p, threads()
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        tape, lengths, order, resets, seed, *tensors = ctx.saved_tensors
+        spec, tables, needed = ctx.spec, Tables(lengths, order, resets, seed, ctx.p), ctx.needs_input_grad[2:]
+        if needs_slow_backward(outputs):
+            return (
+                None,
+                None,
+                *differentiate_slowly(lambda *t: lowering.run(spec, t, tables), tensors, outputs, needed),
+            )
+        return None, None, *bridge.backward(spec, tensors, tables, tape, outputs, needed, ctx.threads)
+
+
+def _tape_bytes(spec: Spec, x: Tensor) -> int:
+    """From shapes alone. To recompute, the backward operator starts with a forward pass instead."""
+    per_token = bridge.engine_of(spec.network, x.dtype).network.tape(False)[1]
+    return 0 if spec.recompute else x.numel() // x.shape[-1] * per_token
+
+
+@torch.library.custom_op("recurra::recurrence", mutates_args=(), device_types="cpu")
+def recurrence(
+    tensors: list[Tensor], lengths: Tensor | None, order: Tensor | None, resets: Tensor | None, seed: Tensor | None,
+    p: float, spec: str, taped: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The output, the states and the tape. `spec` is a Spec as JSON."""
+    parsed, tables = Spec(*json.loads(spec)), Tables(lengths, order, resets, seed, p)
+    tape = torch.zeros(_tape_bytes(parsed, tensors[0]) * taped, dtype=torch.uint8)
+    results, _ = bridge.forward(
+        parsed, tensors, tables, tape.numel() > 0, tape=tape if tape.numel() else None
+    )
+    return [*(result.contiguous() for result in results), tape]
+
+
+@recurrence.register_fake
+def _(
+    tensors: list[Tensor], lengths: Tensor | None, order: Tensor | None, resets: Tensor | None, seed: Tensor | None,
+    p: float, spec: str, taped: bool,
+) -> list[Tensor]:  # fmt: skip
+    parsed, x = Spec(*json.loads(spec)), tensors[0]
+    engine, outer = bridge.engine_of(parsed.network, x.dtype), list(x.shape[:-1])
+    if parsed.form == "step":
+        state = outer
+    elif parsed.form == "packed" and parsed.all_states:
+        state = [*outer, engine.cells]
+    elif parsed.form == "packed":
+        known = order if order is not None else tensors[1][0] if parsed.states else None
+        state = [
+            engine.cells,
+            torch.library.get_ctx().new_dynamic_size() if known is None else known.shape[0],
+        ]
+    else:
+        steps, *rows = outer[::-1] if parsed.form == "batch_first" else outer
+        state = [*[steps] * parsed.all_states, engine.cells, *rows]
+    return [
+        x.new_empty(*outer, engine.descriptor.output_size),
+        *(x.new_empty(*state, width) for width in engine.state_sizes),
+        x.new_empty(_tape_bytes(parsed, x) * taped, dtype=torch.uint8),
+    ]
+
+
+@torch.library.custom_op("recurra::recurrence_backward", mutates_args=(), device_types="cpu")
+def recurrence_backward(
+    tensors: list[Tensor], lengths: Tensor | None, order: Tensor | None, resets: Tensor | None, seed: Tensor | None,
+    p: float, spec: str, tape: Tensor, outputs: list[Tensor], needed: list[bool],
+) -> list[Tensor]:  # fmt: skip
+    """The gradients of the `needed` tensors."""
+    parsed, tables = Spec(*json.loads(spec)), Tables(lengths, order, resets, seed, p)
+    kept = tape if tape.numel() else bridge.forward(parsed, tensors, tables, taped=True)[1]
+    return [
+        each.contiguous()
+        for each in bridge.backward(parsed, tensors, tables, kept, outputs, needed)
+        if each is not None
+    ]
+
+
+@recurrence_backward.register_fake
+def _(tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each, needed in zip(tensors, arguments[-1], strict=True) if needed]
+
+
+def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    tensors, *tables, ctx.p, ctx.spec, _ = inputs
+    ctx.save_for_backward(output[-1], *tables, *tensors)
+
+
+def _differentiate(ctx: Any, outputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    tape, lengths, order, resets, seed, *tensors = ctx.saved_tensors
+    tables, needed = Tables(lengths, order, resets, seed, ctx.p), list(ctx.needs_input_grad[0])
+    if torch.is_grad_enabled():
+        spec = Spec(*json.loads(ctx.spec))
+        found = differentiate_slowly(lambda *t: lowering.run(spec, t, tables), tensors, outputs[:-1], needed)
+    else:
+        computed = iter(recurrence_backward(tensors, *tables, ctx.spec, tape, list(outputs[:-1]), needed))
+        found = [next(computed) if is_needed else None for is_needed in needed]
+    return found, *[None] * 7
+
+
+recurrence.register_autograd(_differentiate, setup_context=_keep)

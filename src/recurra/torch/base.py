@@ -1,0 +1,203 @@
+"""What all of our modules share: freezing, and going back to torch.nn's class."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
+
+from recurra.runtime import machine
+
+log = logging.getLogger("recurra")
+TYPES = {torch.float32: "float32", torch.float64: "float64"}
+PLAIN = (Tensor, nn.Parameter)
+FROZEN = "this model is frozen for inference; call recurra.torch.restore(model), then accelerate(model), to train it"
+
+
+def threads() -> int:
+    return min(torch.get_num_threads(), machine.available_cpus())
+
+
+def is_transformed() -> bool:
+    """Inside vmap, torch.func or forward-mode differentiation, which need ordinary operations."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_recorded() -> bool:
+    """Something is watching the operators that run, so our work has to be one."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_exported() -> bool:
+    """The result must run without recurra."""
+    return torch.jit.is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
+
+
+def without_kernel(*tensors: Any) -> str:
+    """Why no kernel takes these tensors, or nothing."""
+    dtype = getattr(tensors[0], "dtype", None)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            return f"an argument is a {type(tensor).__name__}, not a tensor"
+        if not tensor.is_cpu:
+            return f"there is no kernel for the device {tensor.device}"
+        if tensor.dtype is not dtype:
+            return f"the types {dtype} and {tensor.dtype} are mixed"
+        if type(tensor) not in PLAIN and not is_recorded():
+            return f"there is no kernel for a {type(tensor).__name__}"
+    return "" if dtype in TYPES else f"there is no kernel for {dtype}"
+
+
+def needs_slow_backward(gradients: Sequence[Tensor | None]) -> bool:
+    """Whether this backward pass is itself differentiated, or batched by vmap."""
+    batched = any([each is not None and not torch._C._has_storage(each) for each in gradients])
+    return torch.is_grad_enabled() or batched or is_transformed()
+
+
+def differentiate_slowly(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    """A backward pass by autograd over `function`, which does the forward pass in ordinary operations."""
+    higher = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [each.view_as(each) for each in inputs]  # one tensor passed twice has two gradients
+        pairs = [
+            pair
+            for pair in zip(function(*inputs), gradients, strict=True)
+            if pair[1] is not None and pair[0].requires_grad
+        ]
+    if not pairs:
+        return [None] * len(inputs)
+    results, given = zip(*pairs, strict=True)
+    asked = [each for each, is_needed in zip(inputs, needed, strict=True) if is_needed]
+    found = iter(torch.autograd.grad(results, asked, given, create_graph=higher, allow_unused=True))
+    return [next(found) if is_needed else None for is_needed in needed]
+
+
+class Frozen:
+    """A frozen module's packed weights. A copy starts empty, and packs again on first use."""
+
+    packed: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frozen, ()
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(FROZEN)
+
+
+def without_gradient(run: Callable[[], list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
+    """Results that raise if a gradient is asked to pass through them to `inputs`."""
+    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs]):
+        return list(_NoGradient.apply(run, *inputs))
+    return run()
+
+
+class Accelerated(nn.Module):
+    """Comes before torch.nn's class in a module's method order, and after any class of the user's."""
+
+    stands_for: ClassVar[type[nn.Module]]
+    _frozen: Frozen | None = None
+
+    def needs_recurra(self) -> bool:
+        """Whether it computes something that torch.nn's class cannot."""
+        return False
+
+    def pack(self) -> None:
+        """Take a frozen module's snapshot."""
+        raise NotImplementedError
+
+    def tensor(self, name: str) -> Any:
+        found = self._parameters.get(name)
+        return getattr(self, name) if found is None else found  # a parametrisation computes it
+
+    def fall_back(self, reason: str) -> None:
+        if not torch.compiler.is_compiling():
+            log.info("%s runs on PyTorch's operations: %s", type(self).__name__, reason)
+
+    def as_fx_node(self, proxy: torch.fx.Proxy, *arguments: Any, **keywords: Any) -> Any:
+        """torch.fx keeps torch.nn's modules whole, and should keep these so too."""
+        tracer: Any = proxy.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), (proxy, *arguments), keywords)
+
+    def _repack(self) -> None:
+        if self._frozen:
+            self._frozen = Frozen()
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        self._repack()
+        return super()._apply(*arguments, **keywords)
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        self._repack()
+        super()._load_from_state_dict(*arguments, **keywords)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and self._frozen:
+            raise RuntimeError(FROZEN)
+        return super().train(mode)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript compiles source, so it gets a twin of torch.nn's class with the same parameters."""
+        if self.needs_recurra():
+            raise RuntimeError(f"TorchScript cannot express the options of {self}; use torch.export")
+        twin = object.__new__(plain_class(type(self)))
+        twin.__dict__.update({name: value for name, value in vars(self).items() if name != "_frozen"})
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        converted_from = vars(type(self)).get("converted_from")  # such a class has no name to be pickled by
+        return (_new_converted, (converted_from,), *reduced[2:]) if converted_from else reduced
+
+
+def _new_converted(original: type[nn.Module]) -> nn.Module:
+    return object.__new__(accelerated_class(original))
+
+
+def _ours(theirs: type[nn.Module]) -> type[Accelerated] | None:
+    subclasses, found = Accelerated.__subclasses__(), None
+    while subclasses and not found:
+        candidate = subclasses.pop()
+        subclasses += candidate.__subclasses__()
+        if "stands_for" in vars(candidate) and issubclass(theirs, candidate.stands_for):
+            found = candidate
+    return found
+
+
+@functools.cache
+def accelerated_class(theirs: type[nn.Module]) -> type[nn.Module]:
+    """The class that a module of this one takes; itself if there is nothing to convert."""
+    ours = _ours(theirs)
+    if ours is None or issubclass(theirs, Accelerated):
+        return theirs
+    if theirs is ours.stands_for:
+        return ours
+    return type(theirs.__name__, (theirs, ours), {"converted_from": theirs, "__module__": theirs.__module__})
+
+
+def plain_class(ours: type[nn.Module]) -> type[nn.Module]:
+    return vars(ours).get("converted_from") or vars(ours).get("stands_for") or ours
+
+
+def change_class(module: nn.Module, change: Callable[[type[nn.Module]], type[nn.Module]]) -> None:
+    current = type(module)
+    if not parametrize.is_parametrized(module):
+        module.__class__ = change(current)
+    elif (base := change(current.__bases__[0])) is not current.__bases__[0]:
+        # A parametrisation puts a class of its own on top, and expects to find it there.
+        module.__class__ = type(current.__name__, (base,), dict(vars(current)))

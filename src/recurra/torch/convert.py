@@ -1,0 +1,73 @@
+"""Converting a model's layers in place."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from recurra.torch.base import FROZEN, Accelerated, Frozen, accelerated_class, change_class, plain_class
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _RefusesTraining:
+    """Stands for a frozen model's `train`, so that it raises before any layer has changed mode."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        if mode:
+            raise RuntimeError(FROZEN)
+        return type(self.model).train(self.model, mode)
+
+
+def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
+    """Run the model's recurrent layers on recurra, in training and inference. In place; returns the model.
+
+    Parameters stay the same objects and stay live. With `recompute`, training keeps far less in memory
+    and runs each layer forward twice.
+
+    >>> model = accelerate(nn.Sequential(nn.Linear(4, 8), nn.GRU(8, 8)))
+    >>> type(model[1])
+    <class 'recurra.torch.recurrent.GRU'>
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model has type {type(model).__name__}; expected a torch.nn.Module")
+    for module in model.modules():
+        change_class(module, accelerated_class)
+        if recompute is not None and isinstance(module, Accelerated):
+            vars(module)["recompute"] = recompute
+    return model
+
+
+def freeze(model: Model) -> Model:
+    """`accelerate` for inference only: layers pack a snapshot of their weights, once.
+
+    The model goes into evaluation mode and its parameters stop requiring gradients.
+    """
+    accelerate(model).eval()
+    if not isinstance(model.train, _RefusesTraining):
+        vars(model)["train"] = _RefusesTraining(model)
+    model.requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, Accelerated):
+            module._frozen = Frozen()
+            module.pack()
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate` or `freeze`. A layer with options that torch.nn lacks keeps its class."""
+    for module in model.modules():
+        if isinstance(refusal := vars(module).get("train"), _RefusesTraining):
+            del module.train
+            for name, parameter in module.named_parameters():
+                if name in refusal.trainable:
+                    parameter.requires_grad_(True)
+        if isinstance(module, Accelerated):
+            vars(module).pop("_frozen", None)
+            if not module.needs_recurra():
+                vars(module).pop("recompute", None)
+                change_class(module, plain_class)
+    return model
