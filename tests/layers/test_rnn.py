@@ -98,7 +98,7 @@ def test_a_long_sequence_equals_two_chunks_in_scratch_that_does_not_grow():
     oracle.assert_close(rnn(x), (np.concatenate([first, second]), state))
     for threads in (1, 2):
         sizes = [
-            rnn._engine.job(Shape(n, 1, None, False, False, threads)).workspace_bytes
+            rnn._engine.job(Shape(n, 1, None, False, False, threads), None).workspace_bytes
             for n in (300_000, 900_000)
         ]
         assert sizes[1] < 1.1 * sizes[0] < 20e6

@@ -7,6 +7,8 @@ import numpy as np
 
 from recurra.runtime.memory import Array
 
+_DENSE = 0x101  # NumPy's flags for C order and alignment
+
 
 def _as_array(name: str, value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -18,6 +20,11 @@ def _as_array(name: str, value: Any) -> Array:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def is_plain(value: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether kernels can read it as it lies."""
+    return type(value) is np.ndarray and value.dtype is dtype and value.flags.num & _DENSE == _DENSE
 
 
 def floats(name: str, value: Any, dtype: np.dtype[Any] | None = None) -> Array:

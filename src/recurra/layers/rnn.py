@@ -7,9 +7,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
+import numpy as np
+
 from recurra.descriptors import checks
 from recurra.descriptors.rnn import RNNDescriptor, from_fields, to_fields
-from recurra.layers import storage
+from recurra.layers import arrays, storage
 from recurra.layers import weights as named_weights
 from recurra.layers.backward import Backward
 from recurra.layers.call import Call
@@ -17,9 +19,10 @@ from recurra.layers.formats import cudnn, keras, onnx
 from recurra.layers.stream import Stream
 from recurra.layers.weights import Source
 from recurra.runtime import machine
-from recurra.runtime.memory import Array
+from recurra.runtime.memory import Array, address
 from recurra.runtime.openmp import default_team
 from recurra.stack.engine import Run, Snapshot, engine_for
+from recurra.stack.shortcut import shortcut_for
 
 
 class RNN:
@@ -52,6 +55,7 @@ class RNN:
             else named_weights.select(weights, prefix)
         )
         self._weights = named_weights.checked(descriptor, found)
+        self._width = (descriptor.input_size,)
         self._descriptor, self._engine = descriptor, engine_for(descriptor.replace(dropout=None))
 
     @property
@@ -99,11 +103,27 @@ class RNN:
             all_states: return each state after every step: [steps, layers * directions, batch, width].
             reset_state: shaped like `state`; what a row restarts from after a reset, if not zero.
         """
+        is_plain = lengths is None and resets is None and reset_state is None and all_states is batch_first is False
+        if is_plain and (results := self._take_shortcut(x, state)):
+            return results
         call = Call(self._engine, x, state, lengths, resets, reset_state, batch_first, all_states)
         y, final, _ = self._engine.forward(
             call.inputs, self._snapshot.slots, Run(default_team(), machine.get_num_threads())
         )
         return call.sequence_out(y), call.states_out(final)
+
+    def _take_shortcut(self, x: Any, state: Any) -> tuple[Array, Any] | None:
+        """The results, if every array is just as the kernels want it."""
+        engine, dtype = self._engine, self._engine.dtype
+        if not arrays.is_plain(x, dtype) or x.shape[2:] != self._width or not x.size:
+            return None
+        shortcut = shortcut_for(engine, *x.shape[:2], machine.get_num_threads(), False)
+        initial = engine.zero_state(x.shape[1]) if state is None else state if type(state) is tuple else (state,)
+        if state is not None and [arrays.is_plain(s, dtype) and s.shape for s in initial] != shortcut.state_shapes:
+            return None
+        y, final = np.empty(shortcut.output_shape, dtype), [np.empty(shape, dtype) for shape in shortcut.state_shapes]
+        shortcut.run(address(x), address(y), [*map(address, (*initial, *final))], self._snapshot.addresses)
+        return y, final[0] if len(final) == 1 else tuple(final)
 
     def vjp(
         self,

@@ -41,7 +41,7 @@ class Stream:
     def _prepare_step(self, threads: int) -> None:
         """Bind everything that a single step needs, so that a call only copies x in and y out."""
         shape = Shape(1, self.batch, None, False, False, threads)
-        job = self._engine.job(shape)
+        job = self._engine.job(shape, None)
         self._engine.explain(job, shape)
         own_team()
         slots = []

@@ -22,7 +22,7 @@ from recurra.stack.batch import Batch, Packed
 
 log = logging.getLogger("recurra")
 _KEPT_JOBS = 1024
-_calls = itertools.count()
+calls = itertools.count()  # its parity says in which order a call reads the weights
 
 
 class Inputs(NamedTuple):
@@ -61,6 +61,7 @@ class Snapshot:
         job.run(team, job.bind(self.slots, {}))
         self._vectors = {name: array for name, array in arrays.items() if array.ndim == 1}
         self.slots = {name: self.slots[name] for name in ["packed", *self._vectors]}
+        self.addresses = tuple(self.slots.values())
 
 
 class Engine:
@@ -83,9 +84,17 @@ class Engine:
         self.names = {kind: [f"{kind}{i}" for i in range(len(self.state_sizes))] for kind in kinds}
         self.job = functools.lru_cache(_KEPT_JOBS)(self._record)
 
-    def _record(self, shape: Shape, wanted: frozenset[str] | None = None) -> Job:
+    def first_slots(self, live: bool) -> list[str]:
+        """Every forward job has these, in this order."""
+        vectors = [name for name, shape in self.weight_shapes.items() if len(shape) == 1]
+        weights = self.weight_shapes if live else ["packed", *vectors]
+        return ["calls", "x", "y", *self.names["initial"], *self.names["final"], *weights]
+
+    def _record(self, shape: Shape, wanted: frozenset[str] | None) -> Job:
         """The forward job or, for the gradients `wanted`, the backward one."""
         recording = Recording(shape.threads)
+        for name in self.first_slots(shape.live) if wanted is None else ():
+            recording.slot(name)
         weights = Weights(self.network, recording, len(shape.tokens(range(shape.steps))) if shape.live else 0)
         if wanted is not None:
             backward = Backward(weights, shape, wanted)
@@ -100,7 +109,7 @@ class Engine:
         """Record a job of each kind, which compiles its kernels."""
         everything = frozenset(["x", "state", *self.descriptor.weight_shapes])
         for resets, all_states in itertools.product((False, True), repeat=2):
-            self.job(Shape(1, batch, None, resets, all_states, 1))
+            self._record(Shape(1, batch, None, resets, all_states, 1), None)
             for steps, tape in itertools.product((1, 1 << 20), ("keep", "recompute")) if training else ():
                 shape = Shape(
                     max(1, steps // batch // self.descriptor.hidden_size),
@@ -153,7 +162,7 @@ class Engine:
         )  # fmt: skip
         job = self.job(shape, wanted)
         self.explain(job, shape)
-        numbers = {**weights, "calls": next(_calls)}
+        numbers = {**weights, "calls": next(calls)}
         if draw:
             numbers |= dropout.slots(draw, self.dtype.itemsize)
             if isinstance(batch, Packed):

@@ -37,6 +37,28 @@ def is_exported() -> bool:
     return torch.jit.is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
 
 
+def is_ordinary() -> bool:
+    """None of the above, and no autocast."""
+    return not (is_recorded() or is_transformed() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu"))
+
+
+def plain_addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[int] | None:
+    """Where the tensors lie, if kernels can read them all as they are and none needs a gradient."""
+    addresses, is_taping = [], torch.is_grad_enabled()
+    for tensor, shape in zip(tensors, shapes):  # noqa: B905
+        if not (
+            type(tensor) in PLAIN
+            and tensor.dtype is dtype
+            and tensor.shape == shape
+            and tensor.is_cpu
+            and tensor.is_contiguous()
+            and not (tensor.is_neg() or (is_taping and tensor.requires_grad))
+        ):
+            return None
+        addresses.append(tensor.data_ptr())
+    return addresses if all(addresses) else None
+
+
 def without_kernel(*tensors: Any) -> str:
     """Why no kernel takes these tensors, or nothing."""
     dtype = getattr(tensors[0], "dtype", None)

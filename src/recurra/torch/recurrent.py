@@ -16,6 +16,7 @@ from recurra.stack.engine import Snapshot
 from recurra.torch import base, bridge, lowering
 from recurra.torch.autograd import Recurrence, recurrence
 from recurra.torch.bridge import Spec, Tables
+from recurra.torch.shortcut import shortcut_for
 
 _CELL_OPTIONS = ("clipping", "cell_clip", "peepholes", "coupled", "gate_activations")
 
@@ -78,16 +79,17 @@ class _Recurrent(base.Accelerated):
         for name in _describe(self._options, *self._fields())[1]:
             if name.startswith("peephole"):
                 values = nn.init.uniform_(model.new_empty(3 * hidden), -(hidden**-0.5), hidden**-0.5)
-                self.register_parameter(self._attribute(name), nn.Parameter(values))
+                self.register_parameter(self._attributes([name])[0], nn.Parameter(values))
 
     def _fields(self) -> tuple[Any, ...]:
         raise NotImplementedError
 
-    def _attribute(self, name: str) -> str:
-        return name
+    def _attributes(self, names: Sequence[str]) -> Sequence[str]:
+        """What this module calls the weights."""
+        return names
 
     def _weights(self, names: Sequence[str]) -> list[Any]:
-        return [self.tensor(self._attribute(name)) for name in names]
+        return [self.tensor(name) for name in self._attributes(names)]
 
     def needs_recurra(self) -> bool:
         return self._extends_cell
@@ -107,6 +109,22 @@ class _Recurrent(base.Accelerated):
                 name: bridge.to_array(weight).copy() for name, weight in zip(names, weights, strict=True)
             }
             self._frozen.packed = weights[0].dtype, Snapshot(engine, copies, default_team(), base.threads())
+
+    def _take_shortcut(self, form: str, x: Any, hx: Any) -> list[Tensor] | None:
+        if not base.is_ordinary() or type(x) is not Tensor:
+            return None
+        network, names = _describe_cached(self._options, *self._fields())
+        frozen = self._frozen
+        if frozen:
+            if not frozen.packed or frozen.packed[0] is not x.dtype:
+                return None
+            weights, packed = [], frozen.packed[1].addresses
+        else:
+            weights, packed = [*map(self._parameters.get, self._attributes(names))], ()
+            if torch.is_grad_enabled() and getattr(weights[0], "requires_grad", True):
+                return None
+        shortcut = shortcut_for(network, form, x.shape, x.dtype, base.threads(), not frozen)
+        return shortcut and shortcut(x, hx, weights, packed)
 
     def _compute(
         self, form: str, x: Any, hx: Any, tables: Tables, reset_state: Any = None, all_states: bool = False
@@ -208,17 +226,19 @@ class _Layers(_Recurrent, nn.RNNBase):
         all_states: bool = False,
     ) -> Any:
         """torch.nn's forward. The keywords are those of `recurra.RNN`; see docs/pytorch.md."""
-        if isinstance(input, torch.fx.Proxy):
-            return self.as_fx_node(
-                input, hx, lengths=lengths, resets=resets, reset_state=reset_state, all_states=all_states
-            )
         x, form, order = input, "batch_first" if self.batch_first else "sequence", None
+        p = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
+        is_plain = lengths is None and resets is None and reset_state is None and not (all_states or p)
+        if is_plain and (results := self._take_shortcut(form, x, hx)):
+            return results[0], results[1] if len(results) == 2 else (results[1], results[2])
+        if isinstance(input, torch.fx.Proxy):
+            extras = {"lengths": lengths, "resets": resets, "reset_state": reset_state, "all_states": all_states}
+            return self.as_fx_node(input, hx, **({} if is_plain else extras))
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise ValueError("lengths is given; expected None, as a PackedSequence has its own")
             x, form, lengths, order = input.data, "packed", input.batch_sizes, input.sorted_indices
             resets = resets.data if isinstance(resets, PackedSequence) else resets
-        p = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
         lengths, resets = (None if table is None else torch.as_tensor(table) for table in (lengths, resets))
         results = self._compute(form, x, hx, Tables(lengths, order, resets, None, p), reset_state, all_states)
         if results is None:
@@ -244,15 +264,15 @@ class _Step(_Recurrent, nn.RNNCellBase):
             0,
         )
 
-    def _attribute(self, name: str) -> str:
-        return name[: -len("_l0")]
+    def _attributes(self, names: Sequence[str]) -> Sequence[str]:
+        return [name[:-3] for name in names]  # without "_l0"
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         if isinstance(input, torch.fx.Proxy):
             return self.as_fx_node(input, hx)
         is_known = self._mode or self.nonlinearity in ("tanh", "relu")  # torch.nn checks this only now
-        results = self._compute("step", input, hx, _NO_TABLES) if is_known else None
-        if results is None:
+        results = is_known and (self._take_shortcut("step", input, hx) or self._compute("step", input, hx, _NO_TABLES))
+        if not results:
             return super().forward(input, hx)
         return results[1] if len(results) == 2 else (results[1], results[2])
 
