@@ -6,6 +6,7 @@ import mmap
 
 import numpy as np
 
+from recurra import RNN
 from recurra.runtime import job, memory
 
 _libc = ctypes.CDLL(None)
@@ -60,6 +61,7 @@ def install(monkeypatch):
         self.size, self._owner = size, guarded_bytes(memory.round_up(size, 8))
         self.address = self._owner.ctypes.data
 
+    monkeypatch.setattr(RNN, "_take_shortcut", lambda *_: None)  # it runs the same jobs, on bare addresses
     monkeypatch.setattr(job.Job, "bind", guarded_bind)
     monkeypatch.setattr(job.Job, "run", guarded_run)
     monkeypatch.setattr(job.Recording, "scratch", guarded_scratch)

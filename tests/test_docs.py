@@ -42,3 +42,12 @@ def test_the_trained_network_pronounces_words(monkeypatch):
     ours, loop = pronounce.with_recurra(checkpoint), pronounce.with_numpy(checkpoint)
     assert ours("network") == "N EH1 T W ER2 K"
     assert [ours(word) for word in pronounce.WORDS] == [loop(word) for word in pronounce.WORDS]
+
+
+def test_the_language_model_follows_the_same_curve(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runs = importlib.import_module("train_characters").main(
+        ["--steps", "20", "--plot", str(tmp_path / "plot.png")]
+    )
+    assert runs["recurra"][0] == pytest.approx(runs["PyTorch"][0], rel=1e-5)
+    assert runs["recurra"][0][-1] < 0.8 * runs["recurra"][0][0] and (tmp_path / "plot.png").exists()

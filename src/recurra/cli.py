@@ -56,9 +56,7 @@ def _bench(options: argparse.Namespace) -> None:
     results = []
     for number, row in enumerate(chosen, 1):
         print(f"{number:>3}/{len(chosen):<3} ", end="", file=table, flush=True)
-        results.append(
-            report.measure(make(row, threads), threads, options.rounds, options.seconds)
-        )
+        results.append(report.measure(make(row, threads), threads, options.rounds, options.seconds))
         print(report.line(results[-1], width), file=table, flush=True)
     print(*report.summary(results), sep="\n", file=table)
     if options.json:

@@ -35,7 +35,7 @@ X = randn(4, 3, 5)
 
 def kernel_calls(model, caplog):
     caplog.clear()
-    with caplog.at_level("INFO", "recurra"):
+    with caplog.at_level("INFO", "recurra"), torch.no_grad():
         model(X)
     return caplog.text.count("steps=")
 
@@ -87,6 +87,8 @@ def test_the_next_call_uses_changed_weights(change):
     ours(X)
     for module in (ours, theirs):
         CHANGES[change](module)
+    with torch.no_grad():
+        oracle.assert_close(floats(ours(X)), floats(theirs(X)))
     assert_alike(ours, theirs, lambda m: m(X))
 
 

@@ -46,7 +46,7 @@ def test_opcheck(form, all_states, recompute):
     ) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name, shape", [("LSTM", (2, 5)), ("GRU", (2, 5)), ("LSTMCell", (5,))])
+@pytest.mark.parametrize("name, shape", [("LSTM", (2, 5)), ("GRU", (2, 5))])
 def test_compile_makes_one_operator_for_any_length(name, shape):
     torch.compiler.reset()
     ours, theirs = pair(name)
@@ -57,7 +57,7 @@ def test_compile_makes_one_operator_for_any_length(name, shape):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
-    for steps in (3, 9, 60):
+    for steps in (4, 9, 60):
         x = randn(steps, *shape, requires_grad=True)
         assert_alike(compiled, theirs, lambda m, x=x: m(x), x)
     assert len(graphs) == 1 and graphs[0].code.count("recurra.recurrence") == 1
@@ -122,3 +122,12 @@ def test_fx_keeps_a_layer_whole():
     traced, x = torch.fx.symbolic_trace(recurra.torch.accelerate(Tagger())), randn(3, 4, 5)
     assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["rnn", "head"]
     oracle.assert_close(traced(x.float()), Tagger().double()(x))
+
+
+def test_compile_of_a_cell():
+    torch.compiler.reset()
+    (ours, theirs), x = pair("LSTMCell"), randn(3, 5)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    assert_alike(compiled, theirs, lambda m: m(x, m(x)))
+    with torch.no_grad():
+        oracle.assert_close(compiled(x), theirs(x))

@@ -38,6 +38,9 @@ def test_layers_equal_torch(name, options, caplog):
             packed.data.requires_grad_()
             assert_alike(ours, theirs, lambda m, packed=packed: m(packed, state), packed.data, *floats(state))
             assert isinstance(ours(packed)[0], PackedSequence)
+        with torch.no_grad():
+            for arguments in ([x], [x, state], [x[:, 1:3]], [x.transpose(0, 1), state], [x[0], single]):
+                oracle.assert_close(floats(ours(*arguments)), floats(theirs(*arguments)))
     assert "PyTorch's operations" not in caplog.text
     assert ours(x)[0].stride() == theirs(x)[0].stride()
 
@@ -50,6 +53,11 @@ def test_cells_equal_torch(name, options, rows):
     ours, theirs = pair(name, 37, 7, **options)
     x = randn(*rows, 37, requires_grad=True)
     assert_alike(ours, theirs, lambda m: m(x, m(x, m(x))), x)
+    on_kernels = getattr(recurra.torch, name)(37, 7, clipping=1e9, **options).double()
+    on_kernels.load_state_dict(theirs.state_dict())
+    assert_alike(on_kernels, theirs, lambda m: m(x, m(x, m(x))), x)
+    with torch.no_grad():
+        oracle.assert_close(*(floats(m(x, m(x))) for m in (ours, theirs)))
 
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"])
@@ -76,8 +84,9 @@ def test_constructors_give_torchs_parameters(name):
         ("LSTMCell", [randn(2, 5), (randn(3, 7), randn(3, 7))]),
     ],
 )
-def test_wrong_calls_raise_torchs_errors(name, arguments):
-    ours, theirs = pair(name)
+@pytest.mark.parametrize("trains", [False, True])
+def test_wrong_calls_raise_torchs_errors(name, arguments, trains):
+    ours, theirs = (module.requires_grad_(trains) for module in pair(name))
     with pytest.raises(Exception) as expected:
         theirs(*arguments)
     with pytest.raises(expected.type) as found:

@@ -47,4 +47,10 @@ def inference(row: Row, threads: int) -> Heat:
         contestants += torch_peers.contestants("torch", torch_peers.inference_calls(row, rnn, x), counts)
     if find_spec("onnx") and not row.proj:
         contestants += onnx_peers.contestants(*onnx_peers.recurrent_model(row, rnn, x), counts)
-    return Heat(row.name, contestants, in_float64(rnn)(x, lengths=row.lengths)[0], row.operations, row.steps == row.batch == 1)
+    return Heat(
+        row.name,
+        contestants,
+        in_float64(rnn)(x, lengths=row.lengths)[0],
+        row.operations,
+        row.steps == row.batch == 1,
+    )

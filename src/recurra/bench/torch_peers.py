@@ -48,11 +48,15 @@ def _zero_state(row: Row, *shape: int) -> Any:
     return (h, torch.zeros(*shape, row.hidden)) if row.cell == "lstm" else h
 
 
-def layer_call(row: Row, module: torch.nn.Module, x: torch.Tensor, **extras: Any) -> Callable[[], torch.Tensor]:
+def layer_call(
+    row: Row, module: torch.nn.Module, x: torch.Tensor, **extras: Any
+) -> Callable[[], torch.Tensor]:
     if row.lengths is None:
         state = _zero_state(row, row.layers * row.directions, row.batch) if row.steps == 1 else None
         return lambda: module(x, state, **extras)[0]
-    pack = functools.partial(pack_padded_sequence, lengths=torch.from_numpy(row.lengths), enforce_sorted=False)
+    pack = functools.partial(
+        pack_padded_sequence, lengths=torch.from_numpy(row.lengths), enforce_sorted=False
+    )
     extras = {name: pack(value) for name, value in extras.items()}
     return lambda: pad_packed_sequence(module(pack(x), **extras)[0])[0]
 
@@ -69,7 +73,9 @@ def cells_call(row: Row, stack: torch.nn.ModuleList, x: torch.Tensor) -> Callabl
     return call
 
 
-def with_backward(forward: Callable[[], torch.Tensor], x: torch.Tensor, module: torch.nn.Module, dy: Array) -> Callable[[], torch.Tensor]:
+def with_backward(
+    forward: Callable[[], torch.Tensor], x: torch.Tensor, module: torch.nn.Module, dy: Array
+) -> Callable[[], torch.Tensor]:
     """Forward, then the gradients of `x` and of every weight. The call returns that of `x`."""
     leaves, gradient = [x, *module.parameters()], torch.from_numpy(dy)
     return lambda: torch.autograd.grad(forward(), leaves, gradient)[0]
@@ -80,8 +86,12 @@ def _settings(threads: int, gradients: bool) -> None:
     torch.set_grad_enabled(gradients)
 
 
-def contestant(library: str, form: str, call: Callable[[], Any], threads: int, gradients: bool = False) -> Contestant:
-    return Contestant(library, f"{form}, {threads} thread(s)", call, functools.partial(_settings, threads, gradients))
+def contestant(
+    library: str, form: str, call: Callable[[], Any], threads: int, gradients: bool = False
+) -> Contestant:
+    return Contestant(
+        library, f"{form}, {threads} thread(s)", call, functools.partial(_settings, threads, gradients)
+    )
 
 
 def inference_calls(
@@ -94,7 +104,9 @@ def inference_calls(
     return calls
 
 
-def training_call(row: Row, module: torch.nn.Module, x: Array, dy: Array, **extras: Any) -> Callable[[], torch.Tensor]:
+def training_call(
+    row: Row, module: torch.nn.Module, x: Array, dy: Array, **extras: Any
+) -> Callable[[], torch.Tensor]:
     leaf = torch.from_numpy(x).requires_grad_()
     return with_backward(layer_call(row, module, leaf, **extras), leaf, module, dy)
 
@@ -102,4 +114,6 @@ def training_call(row: Row, module: torch.nn.Module, x: Array, dy: Array, **extr
 def contestants(
     library: str, calls: dict[str, Callable[[], Any]], thread_counts: list[int], gradients: bool = False
 ) -> list[Contestant]:
-    return [contestant(library, *each, threads, gradients) for each in calls.items() for threads in thread_counts]
+    return [
+        contestant(library, *each, threads, gradients) for each in calls.items() for threads in thread_counts
+    ]

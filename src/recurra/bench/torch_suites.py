@@ -35,7 +35,11 @@ def frozen(row: Row, threads: int) -> Heat:
 
 def _training_data(row: Row) -> tuple[RNN, Array, Array]:
     shape = (row.steps, row.batch, row.descriptor.output_size)
-    return RNN(row.descriptor, seed=0), row.random_input(), np.random.default_rng(2).standard_normal(shape, np.float32)
+    return (
+        RNN(row.descriptor, seed=0),
+        row.random_input(),
+        np.random.default_rng(2).standard_normal(shape, np.float32),
+    )
 
 
 def _exact_gradient(row: Row, rnn: RNN, x: Array, dy: Array, resets: Array | None = None) -> Array:
@@ -57,9 +61,14 @@ def train(row: Row, threads: int) -> Heat:
 
 def resets(row: Row, threads: int) -> Heat:
     rnn, x, dy = _training_data(row)
-    module, marks = accelerate(torch_peers.layer(row, rnn)), np.random.default_rng(3).random(x.shape[:2]) < 1 / _RESET_EVERY
+    module, marks = (
+        accelerate(torch_peers.layer(row, rnn)),
+        np.random.default_rng(3).random(x.shape[:2]) < 1 / _RESET_EVERY,
+    )
     marked, plain = (
-        torch_peers.contestant(library, "layer", torch_peers.training_call(row, module, x, dy, **extras), threads, True)
+        torch_peers.contestant(
+            library, "layer", torch_peers.training_call(row, module, x, dy, **extras), threads, True
+        )
         for library, extras in (("recurra", {"resets": torch.from_numpy(marks)}), ("without", {}))
     )
     plain = dataclasses.replace(plain, expected=_exact_gradient(row, rnn, x, dy))

@@ -158,7 +158,7 @@ def differentiate(states: tuple[Node, ...], all_states: bool, state_gradients: b
             tuple(use.members),
             row[0].width,
             name,
-            use.operand and places.get(use.operand, _X.data),
+            places.get(use.operand, _X.data) if use.operand else None,
         )
         for use, row, name in zip(uses, rows, names, strict=True)
     ]

@@ -48,6 +48,12 @@ class StagedStep:
     state_widths: tuple[int, ...]
     local_width: int
 
+    @property
+    def wraps_round(self) -> bool:
+        """Whether a unit's first stage needs only that same unit's last stage of the step before."""
+        first, last = self.stages[0], self.stages[-1]
+        return len(self.stages) > 1 and not first.products and not self.inputs and first.width == last.width
+
 
 def _places(kind: str, name: str, row: tuple[Node, ...], column: int = 0) -> list[tuple[Node, Place]]:
     return [(node, Place(kind, name, column + sum(n.width for n in row[:k]))) for k, node in enumerate(row)]

@@ -32,7 +32,8 @@ from recurra.jit.values import (
 from recurra.runtime.job import Task
 from recurra.runtime.memory import LINE
 
-_SHALLOW = 64  # up to this depth, tiles are too short for prefetching and blocking to pay
+_SHALLOW = 64
+_NEAR_BYTES = 96 << 10
 _DEPTH_BLOCK = 512  # longer sums are split, which bounds their rounding error
 _ROW_BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while panels pass by
 _NARROW = 16  # vectors; up to this width, padding matters more than the tile's shape
@@ -68,8 +69,13 @@ class Panels:
     def bytes(self) -> int:
         return self.count * (self.depth + 1) * self.width * self.itemsize
 
+    @property
+    def is_shallow(self) -> bool:
+        """Too small for prefetching and blocking to pay."""
+        return self.depth <= _SHALLOW or (self.depth <= _DEPTH_BLOCK and self.bytes <= _NEAR_BYTES)
+
     def multiplier(self) -> Kernel:
-        return kernel(multiply, self.itemsize, self.vectors, self.depth <= _SHALLOW)
+        return kernel(multiply, self.itemsize, self.vectors, self.is_shallow)
 
 
 class Rows:

@@ -3,8 +3,10 @@
 from recurra.cpu.multiply import Panels
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, loop, when, whole_or_part
-from recurra.jit.values import FLOATS, I32, Pointer, Value, constant, target, transpose
+from recurra.jit.values import FLOATS, I32, Pointer, Value, constant, minimum, target, transpose
 from recurra.runtime.job import Recording, Task
+
+_ROWS_AT_ONCE = 8
 
 
 class _Packing:
@@ -51,11 +53,12 @@ def rows_to_rows(signature: Signature, itemsize: int, vectors: int) -> None:
     job = _Packing(signature, itemsize, vectors)
     width, columns = job.width, job.task.integer("stride")
     for index in loop(*job.panels):
-        panel, left = job.panel(index), columns - index * width
-        panel[0] = constant(0, job.element, width)
-        for count in whole_or_part(left, width):
-            for k in loop(job.depth):
-                panel[(k + 1) * width] = (job.source_row(k) + index * width).load(width, count)
+        job.panel(index)[0] = constant(0, job.element, width)
+    for first in loop(0, job.depth, _ROWS_AT_ONCE):  # few enough to be read along, as prefetchers like
+        for index in loop(*job.panels):
+            for count in whole_or_part(columns - index * width, width):
+                for k in loop(first, minimum(first + _ROWS_AT_ONCE, job.depth)):
+                    job.panel(index)[(k + 1) * width] = (job.source_row(k) + index * width).load(width, count)
 
 
 def pack(

@@ -73,7 +73,7 @@ class DropoutDescriptor:
         """Carry on from `state`. A writable array is attached, not copied: each use advances it in place."""
         rate, array = _rate(p, needs_dropout=True), _checked_state(state)
         with _lock:
-            self._p, self._state = rate, np.require(array, requirements="CW")
+            self._p, self._state = rate, np.require(array, requirements=["C", "W"])
 
     def set_no_dropout(self) -> None:
         with _lock:

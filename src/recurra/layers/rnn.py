@@ -103,7 +103,9 @@ class RNN:
             all_states: return each state after every step: [steps, layers * directions, batch, width].
             reset_state: shaped like `state`; what a row restarts from after a reset, if not zero.
         """
-        is_plain = lengths is None and resets is None and reset_state is None and all_states is batch_first is False
+        is_plain = (
+            lengths is None and resets is None and reset_state is None and all_states is batch_first is False
+        )
         if is_plain and (results := self._take_shortcut(x, state)):
             return results
         call = Call(self._engine, x, state, lengths, resets, reset_state, batch_first, all_states)
@@ -118,10 +120,18 @@ class RNN:
         if not arrays.is_plain(x, dtype) or x.shape[2:] != self._width or not x.size:
             return None
         shortcut = shortcut_for(engine, *x.shape[:2], machine.get_num_threads(), False)
-        initial = engine.zero_state(x.shape[1]) if state is None else state if type(state) is tuple else (state,)
-        if state is not None and [arrays.is_plain(s, dtype) and s.shape for s in initial] != shortcut.state_shapes:
+        initial = (
+            engine.zero_state(x.shape[1]) if state is None else state if type(state) is tuple else (state,)
+        )
+        if (
+            state is not None
+            and [arrays.is_plain(s, dtype) and s.shape for s in initial] != shortcut.state_shapes
+        ):
             return None
-        y, final = np.empty(shortcut.output_shape, dtype), [np.empty(shape, dtype) for shape in shortcut.state_shapes]
+        y, final = (
+            np.empty(shortcut.output_shape, dtype),
+            [np.empty(shape, dtype) for shape in shortcut.state_shapes],
+        )
         shortcut.run(address(x), address(y), [*map(address, (*initial, *final))], self._snapshot.addresses)
         return y, final[0] if len(final) == 1 else tuple(final)
 
@@ -153,7 +163,7 @@ class RNN:
             default_team(),
             machine.get_num_threads(),
             tape,
-            dropout and dropout.reserve(self.descriptor.num_layers - 1),
+            dropout.reserve(self.descriptor.num_layers - 1) if dropout else None,
         )
         backward = Backward(self._engine, self._weights, call, run)
         return *backward.forward(), backward

@@ -68,6 +68,6 @@ def lease(size: int) -> Array:
     """Borrowed bytes, which go back when the array and all views of it are gone."""
     block = borrow(size)
     holder = (ctypes.c_uint8 * size).from_address(block.address)
-    array = np.frombuffer(holder, np.uint8)
+    array = np.frombuffer(memoryview(holder), np.uint8)
     weakref.finalize(holder, give_back, block).atexit = False
     return array

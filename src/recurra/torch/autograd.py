@@ -45,9 +45,15 @@ def _tape_bytes(spec: Spec, x: Tensor) -> int:
 
 @torch.library.custom_op("recurra::recurrence", mutates_args=(), device_types="cpu")
 def recurrence(
-    tensors: list[Tensor], lengths: Tensor | None, order: Tensor | None, resets: Tensor | None, seed: Tensor | None,
-    p: float, spec: str, taped: bool,
-) -> list[Tensor]:  # fmt: skip
+    tensors: list[Tensor],
+    lengths: Tensor | None,
+    order: Tensor | None,
+    resets: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    spec: str,
+    taped: bool,
+) -> list[Tensor]:
     """The output, the states and the tape. `spec` is a Spec as JSON."""
     parsed, tables = Spec(*json.loads(spec)), Tables(lengths, order, resets, seed, p)
     tape = torch.zeros(_tape_bytes(parsed, tensors[0]) * taped, dtype=torch.uint8)
@@ -59,10 +65,17 @@ def recurrence(
 
 @recurrence.register_fake
 def _(
-    tensors: list[Tensor], lengths: Tensor | None, order: Tensor | None, resets: Tensor | None, seed: Tensor | None,
-    p: float, spec: str, taped: bool,
-) -> list[Tensor]:  # fmt: skip
+    tensors: list[Tensor],
+    lengths: Tensor | None,
+    order: Tensor | None,
+    resets: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    spec: str,
+    taped: bool,
+) -> list[Tensor]:
     parsed, x = Spec(*json.loads(spec)), tensors[0]
+    state: list[Any]
     engine, outer = bridge.engine_of(parsed.network, x.dtype), list(x.shape[:-1])
     if parsed.form == "step":
         state = outer
@@ -86,9 +99,17 @@ def _(
 
 @torch.library.custom_op("recurra::recurrence_backward", mutates_args=(), device_types="cpu")
 def recurrence_backward(
-    tensors: list[Tensor], lengths: Tensor | None, order: Tensor | None, resets: Tensor | None, seed: Tensor | None,
-    p: float, spec: str, tape: Tensor, outputs: list[Tensor], needed: list[bool],
-) -> list[Tensor]:  # fmt: skip
+    tensors: list[Tensor],
+    lengths: Tensor | None,
+    order: Tensor | None,
+    resets: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    spec: str,
+    tape: Tensor,
+    outputs: list[Tensor],
+    needed: list[bool],
+) -> list[Tensor]:
     """The gradients of the `needed` tensors."""
     parsed, tables = Spec(*json.loads(spec)), Tables(lengths, order, resets, seed, p)
     kept = tape if tape.numel() else bridge.forward(parsed, tensors, tables, taped=True)[1]

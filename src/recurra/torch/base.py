@@ -15,7 +15,10 @@ from recurra.runtime import machine
 log = logging.getLogger("recurra")
 TYPES = {torch.float32: "float32", torch.float64: "float64"}
 PLAIN = (Tensor, nn.Parameter)
-FROZEN = "this model is frozen for inference; call recurra.torch.restore(model), then accelerate(model), to train it"
+FROZEN = "this model is frozen for inference; to train it, call recurra.torch.restore and then accelerate"
+
+
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def threads() -> int:
@@ -34,15 +37,19 @@ def is_recorded() -> bool:
 
 def is_exported() -> bool:
     """The result must run without recurra."""
-    return torch.jit.is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
+    return is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
 
 
 def is_ordinary() -> bool:
     """None of the above, and no autocast."""
-    return not (is_recorded() or is_transformed() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu"))
+    return not (
+        is_recorded() or is_transformed() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu")
+    )
 
 
-def plain_addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[int] | None:
+def plain_addresses(
+    tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
+) -> list[int] | None:
     """Where the tensors lie, if kernels can read them all as they are and none needs a gradient."""
     addresses, is_taping = [], torch.is_grad_enabled()
     for tensor, shape in zip(tensors, shapes):  # noqa: B905
@@ -187,7 +194,7 @@ class Accelerated(nn.Module):
         return (_new_converted, (converted_from,), *reduced[2:]) if converted_from else reduced
 
 
-def _new_converted(original: type[nn.Module]) -> nn.Module:
+def _new_converted(original: Any) -> nn.Module:
     return object.__new__(accelerated_class(original))
 
 
@@ -202,7 +209,7 @@ def _ours(theirs: type[nn.Module]) -> type[Accelerated] | None:
 
 
 @functools.cache
-def accelerated_class(theirs: type[nn.Module]) -> type[nn.Module]:
+def accelerated_class(theirs: Any) -> type[nn.Module]:
     """The class that a module of this one takes; itself if there is nothing to convert."""
     ours = _ours(theirs)
     if ours is None or issubclass(theirs, Accelerated):
@@ -216,7 +223,7 @@ def plain_class(ours: type[nn.Module]) -> type[nn.Module]:
     return vars(ours).get("converted_from") or vars(ours).get("stands_for") or ours
 
 
-def change_class(module: nn.Module, change: Callable[[type[nn.Module]], type[nn.Module]]) -> None:
+def change_class(module: nn.Module, change: Callable[..., type[nn.Module]]) -> None:
     current = type(module)
     if not parametrize.is_parametrized(module):
         module.__class__ = change(current)

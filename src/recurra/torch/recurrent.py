@@ -16,7 +16,7 @@ from recurra.stack.engine import Snapshot
 from recurra.torch import base, bridge, lowering
 from recurra.torch.autograd import Recurrence, recurrence
 from recurra.torch.bridge import Spec, Tables
-from recurra.torch.shortcut import shortcut_for
+from recurra.torch.shortcut import TensorShortcut
 
 _CELL_OPTIONS = ("clipping", "cell_clip", "peepholes", "coupled", "gate_activations")
 
@@ -54,6 +54,21 @@ def _as_json(*fields: Any) -> str:
 
 def _parts(state: Any) -> list[Any]:
     return [] if state is None else list(state) if isinstance(state, (tuple, list)) else [state]
+
+
+@functools.lru_cache(1024)
+def _shortcut(
+    options: str,
+    fields: tuple[Any, ...],
+    form: str,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    threads: int,
+    live: bool,
+) -> TensorShortcut | None:
+    if dtype not in base.TYPES or len(shape) != (2 if form == "step" else 3) or not all(shape):
+        return None
+    return TensorShortcut(_describe_cached(options, *fields)[0], form, shape, dtype, threads, live)
 
 
 class _Recurrent(base.Accelerated):
@@ -113,18 +128,20 @@ class _Recurrent(base.Accelerated):
     def _take_shortcut(self, form: str, x: Any, hx: Any) -> list[Tensor] | None:
         if not base.is_ordinary() or type(x) is not Tensor:
             return None
-        network, names = _describe_cached(self._options, *self._fields())
-        frozen = self._frozen
+        frozen, dtype, packed = self._frozen, x.dtype, ()
         if frozen:
-            if not frozen.packed or frozen.packed[0] is not x.dtype:
+            if not frozen.packed or frozen.packed[0] is not dtype:
                 return None
-            weights, packed = [], frozen.packed[1].addresses
-        else:
-            weights, packed = [*map(self._parameters.get, self._attributes(names))], ()
-            if torch.is_grad_enabled() and getattr(weights[0], "requires_grad", True):
-                return None
-        shortcut = shortcut_for(network, form, x.shape, x.dtype, base.threads(), not frozen)
-        return shortcut and shortcut(x, hx, weights, packed)
+            packed = frozen.packed[1].addresses
+        elif self._is_training():
+            return None
+        shortcut = _shortcut(self._options, self._fields(), form, x.shape, dtype, base.threads(), not frozen)
+        return shortcut(x, hx, self._parameters, packed) if shortcut else None
+
+    def _is_training(self) -> bool:
+        return torch.is_grad_enabled() and any(
+            [p is not None and p.requires_grad for p in self._parameters.values()]
+        )
 
     def _compute(
         self, form: str, x: Any, hx: Any, tables: Tables, reset_state: Any = None, all_states: bool = False
@@ -136,7 +153,7 @@ class _Recurrent(base.Accelerated):
         given, packed = [x, *state, *restart], None
         is_extended = self._extends_cell or all_states or tables.resets is not None or bool(restart)
         is_extended = is_extended or (tables.lengths is not None and form != "packed")
-        is_special = base.is_recorded() or base.is_transformed() or torch.jit.is_tracing()
+        is_special = base.is_recorded() or base.is_transformed() or base.is_tracing()
         if self._frozen and not is_special:
             if not self._frozen.packed:
                 self.pack()
@@ -232,7 +249,12 @@ class _Layers(_Recurrent, nn.RNNBase):
         if is_plain and (results := self._take_shortcut(form, x, hx)):
             return results[0], results[1] if len(results) == 2 else (results[1], results[2])
         if isinstance(input, torch.fx.Proxy):
-            extras = {"lengths": lengths, "resets": resets, "reset_state": reset_state, "all_states": all_states}
+            extras = {
+                "lengths": lengths,
+                "resets": resets,
+                "reset_state": reset_state,
+                "all_states": all_states,
+            }
             return self.as_fx_node(input, hx, **({} if is_plain else extras))
         if isinstance(input, PackedSequence):
             if lengths is not None:
@@ -243,10 +265,11 @@ class _Layers(_Recurrent, nn.RNNBase):
         results = self._compute(form, x, hx, Tables(lengths, order, resets, None, p), reset_state, all_states)
         if results is None:
             return super().forward(input, hx)
+        y: Any
         y, *states = results
         if form == "packed":
             y = PackedSequence(y, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
-            states = [y._replace(data=state) for state in states] if all_states else states  # type: ignore[misc]
+            states = [y._replace(data=state) for state in states] if all_states else states
         return y, states[0] if len(states) == 1 else tuple(states)
 
 
@@ -270,8 +293,13 @@ class _Step(_Recurrent, nn.RNNCellBase):
     def forward(self, input: Any, hx: Any = None) -> Any:
         if isinstance(input, torch.fx.Proxy):
             return self.as_fx_node(input, hx)
+        if self._is_training() and not (self._extends_cell or self._frozen or base.is_transformed()):
+            self.fall_back("one step cannot repay what a Python function costs under autograd")
+            return super().forward(input, hx)
         is_known = self._mode or self.nonlinearity in ("tanh", "relu")  # torch.nn checks this only now
-        results = is_known and (self._take_shortcut("step", input, hx) or self._compute("step", input, hx, _NO_TABLES))
+        results = is_known and (
+            self._take_shortcut("step", input, hx) or self._compute("step", input, hx, _NO_TABLES)
+        )
         if not results:
             return super().forward(input, hx)
         return results[1] if len(results) == 2 else (results[1], results[2])

@@ -1,32 +1,41 @@
 """Inference on plain contiguous tensors, straight to the job. Anything else takes the general path."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recurra.runtime.memory import address
 from recurra.stack.shortcut import Shortcut
-from recurra.torch.base import TYPES, plain_addresses
+from recurra.torch.base import plain_addresses
 from recurra.torch.bridge import engine_of
 
 
 class TensorShortcut:
-    def __init__(self, network: str, form: str, shape: torch.Size, dtype: torch.dtype, threads: int, live: bool) -> None:
+    def __init__(
+        self, network: str, form: str, shape: torch.Size, dtype: torch.dtype, threads: int, live: bool
+    ) -> None:
         self._engine = engine = engine_of(network, dtype)
         self._is_step, self._swaps, self._dtype = form == "step", form == "batch_first", dtype
-        steps, self._rows = (1, shape[0]) if self._is_step else (shape[1], shape[0]) if self._swaps else shape[:2]
+        steps, self._rows = (
+            (1, shape[0]) if self._is_step else (shape[1], shape[0]) if self._swaps else shape[:2]
+        )
         self._shortcut = inner = Shortcut(engine, steps, self._rows, threads, live)
         self._output_shape = inner.output_shape
         self._state_shapes = [shape[self._is_step :] for shape in inner.state_shapes]
         self._stateless = [(steps, self._rows, engine.descriptor.input_size)[self._is_step :]]
         self._weight_shapes = list(engine.weight_shapes.values()) * live
+        self._weight_names = [
+            name.removesuffix("_l0" * self._is_step) for name in engine.weight_shapes
+        ] * live
 
-    def __call__(self, x: Tensor, hx: Any, weights: Sequence[Any], packed: Sequence[int]) -> list[Tensor] | None:
-        """The output, which a step does not have, and the states. None if a tensor does not qualify."""
-        dtype, shapes = self._dtype, self._state_shapes
+    def __call__(
+        self, x: Tensor, hx: Any, parameters: Mapping[str, Any], packed: Sequence[int]
+    ) -> list[Tensor] | None:
+        """The output and the states, or None if a tensor does not qualify."""
+        dtype, shapes, weights = self._dtype, self._state_shapes, map(parameters.get, self._weight_names)
         if self._swaps:
             x = x.transpose(0, 1).contiguous()
         if hx is None:
@@ -41,14 +50,12 @@ class TensorShortcut:
             return None
         if not found:
             return None
-        final = [x.new_empty(shape) for shape in shapes]
-        y = final[0] if self._is_step else x.new_empty(self._output_shape)  # a step writes h twice
+        final = [
+            torch.from_numpy(np.empty(shape, self._engine.dtype)) for shape in shapes
+        ]  # the quickest way
+        y = (
+            final[0] if self._is_step else torch.from_numpy(np.empty(self._output_shape, self._engine.dtype))
+        )  # a step writes h twice
         states = found[1 : 1 + len(shapes)] + [each.data_ptr() for each in final]
         self._shortcut.run(found[0], y.data_ptr(), states, packed or found[1 + len(shapes) :])
         return [y.transpose(0, 1) if self._swaps else y, *final]
-
-
-@functools.lru_cache(1024)
-def shortcut_for(network: str, form: str, shape: torch.Size, dtype: torch.dtype, threads: int, live: bool) -> TensorShortcut | None:
-    fits = dtype in TYPES and len(shape) == (2 if form == "step" else 3) and all(shape)
-    return TensorShortcut(network, form, shape, dtype, threads, live) if fits else None

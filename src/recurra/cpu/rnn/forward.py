@@ -108,12 +108,6 @@ class Pass:
     def steps_taken(self, times: range, descending: bool) -> range:
         return range(self.shape.steps - times.stop, self.shape.steps - times.start) if descending else times
 
-    def cut(self, length: int, descending: bool) -> list[range]:
-        """All steps, in ranges of `length`, in the order in which they are taken."""
-        steps = self.shape.steps
-        ranges = [range(start, min(start + length, steps)) for start in range(0, steps, length)]
-        return ranges[::-1] if descending else ranges
-
 
 class Forward(Pass):
     """A pass in windows of steps, each through all layers, so that scratch does not grow with the steps.
@@ -131,8 +125,9 @@ class Forward(Pass):
         """Set up each window in turn, and give its input."""
         d, self._first_round = self.descriptor, self.recording.round
         self._window_steps = self.window_steps()
-        for index, times in enumerate(self.cut(self._window_steps, d.reverse)):
-            self._window, self.times = index, times
+        starts = range(0, self.shape.steps, self._window_steps)
+        for index, start in enumerate(starts[::-1] if d.reverse else starts):
+            self._window, self.times = index, range(start, min(start + self._window_steps, self.shape.steps))
             yield Tokens(self.recording.slot("x"), d.input_size)
 
     def window_steps(self) -> int:

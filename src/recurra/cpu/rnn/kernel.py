@@ -11,7 +11,7 @@ from typing import TypeAlias
 from recurra.cells.graph import PRODUCTS, Node, in_order
 from recurra.cells.stages import Place, Stage, StagedStep
 from recurra.cpu.multiply import Rows, multiply_by
-from recurra.cpu.rnn.epilogue import Access, epilogue
+from recurra.cpu.rnn.epilogue import Access, Segment, epilogue
 from recurra.cpu.rnn.layout import Matrix, StepLayout
 from recurra.cpu.tokens import token_row
 from recurra.jit.compiler import Signature
@@ -140,7 +140,8 @@ class _Step:
         self.ahead_row = ahead_index * self.sequences.group_rows
         self.first_token, self.live = self.sequences.at(step)
         earlier_token, self.live_before = self.sequences.at(step - 1)
-        self.live_after = self.sequences.at(step + 1)[1]
+        later_token, self.live_after = self.sequences.at(step + 1)
+        self.tokens_ahead = later_token - self.first_token
         # A reset is marked on the later of the two steps that it parts.
         self.boundary_token = maximum(self.first_token, earlier_token)
 
@@ -204,26 +205,37 @@ class _Step:
     def run_epilogue(self, stage: Stage) -> None:
         units = self.recurrence.units(stage.width)
         for first, end in self.runs():
-            reads = {node: self._column(self.locate(place, first)) for node, place in stage.reads}
+            reads = {node: self._access(place, first) for node, place in stage.reads}
             for node in in_order(
                 (node for node, _ in stage.writes), stop_at=lambda node: node.op in PRODUCTS
             ):
                 if node.op in ("state", "token", "vector") or node in self.layout.sources:
                     reads[node] = self._source(node, first, units[0])
-            writes = [(node, self._column(self.locate(place, first))) for node, place in stage.writes]
+            writes = [(node, self._access(place, first)) for node, place in stage.writes]
             epilogue(reads, writes, (first, end), units, stage.width, self.layout.itemsize)
 
-    @staticmethod
-    def _column(rows: Locator) -> Access:
-        return lambda at: rows(at.row) + at.unit
+    def _access(self, place: Place, run: Value) -> Access:
+        rows = self.locate(place, run)
+
+        def access(at: Segment) -> Pointer:
+            pointer = rows(at.row) + at.unit
+            if place.kind == "token" and at.units * self.layout.itemsize >= LINE:
+                # These arrays outgrow the cache, and the next step's row is too far on for it to guess.
+                for column in range(0, at.units, LINE // self.layout.itemsize):
+                    prefetch(
+                        pointer + (self.tokens_ahead * self.task.integer(f"{place.name}.stride") + column)
+                    )
+            return pointer
+
+        return access
 
     def _source(self, node: Node, run: Value, first_unit: Value) -> Access:
         if node.op == "vector":
-            return self._column(Strided(self.task.pointer(node.data[0], self.element) + node.data[1], 0))
+            return lambda at: self.task.pointer(node.data[0], self.element) + node.data[1] + at.unit
         if node.op == "state":
-            return self._column(self.locate(Place("state", node.data), run))
+            return self._access(Place("state", node.data), run)
         if node.op == "token":
-            return self._column(self.locate(Place("token", *node.data), run))
+            return self._access(Place("token", *node.data), run)
         matrix, position = self.layout.sources[node]
         rows = self.recurrence.results(matrix, self.ahead_row if matrix is self.layout.ahead else 0)
         gates = len(matrix.product.results)
@@ -238,8 +250,14 @@ def recurrence(
     run = _Recurrence(task, layout, fixed_batch, has_resets)
     first_step, end_step, ahead = (task.integer(name) for name in ("first_step", "end_step", "ahead"))
     stages = len(step.stages)
-    first_tick = task.phase * task.integer("phase_ticks")
-    end_tick = minimum(first_tick + task.integer("phase_ticks"), (end_step - first_step) * stages)
+
+    def start_of(phase: Value) -> Value:
+        """A tick is a stage of a step. Parts that need not meet between steps do two ticks in that phase."""
+        skipped = maximum(phase - 1, 0) // (stages - 1) if step.wraps_round else 0
+        return select(run.parts > 1, phase + skipped, phase * task.integer("phase_ticks"))
+
+    first_tick = start_of(task.phase)
+    end_tick = minimum(start_of(task.phase + 1), (end_step - first_step) * stages)
     for tick in loop(first_tick, end_tick):
         number, ahead_index = first_step + tick // stages, tick // stages & ahead - 1
         descending = number + task.slot_value("calls") & 1

@@ -91,10 +91,12 @@ class Launch:
         owners = plan.groups * plan.parts if plan.parts > 1 else recording.threads
         scratch = recording.scratch(("tasks", lane), owners * self._arguments["task_bytes"])
         phase_steps = round_up(max(1, int(LONGEST_TASK // plan.cycles)), plan.ahead)
-        phase_ticks = 1 if plan.parts > 1 else phase_steps * stages
+        phases = -(-len(steps) // phase_steps)
+        if plan.parts > 1:
+            phases = len(steps) * stages - (len(steps) - 1) * self.layout.step.wraps_round
         arguments = {**self._arguments, **self._task.at(scratch), **self._group.at(carried), **arrays}
         arguments |= {"first_step": steps.start, "end_step": steps.stop}
-        arguments |= {"descending": int(descending), "phase_ticks": phase_ticks}
+        arguments |= {"descending": int(descending), "phase_ticks": phase_steps * stages}
         for name, arrays_of_states in states._asdict().items():
             for index, tokens in enumerate(arrays_of_states):
                 arguments |= tokens.arguments(f"{name}{index}")
@@ -103,6 +105,6 @@ class Launch:
             arguments,
             cycles=plan.cycles * len(steps) * plan.groups * plan.parts,
             tasks=plan.parts,
-            phases=-(-len(steps) * stages // phase_ticks),
+            phases=phases,
             groups=plan.groups,
         )

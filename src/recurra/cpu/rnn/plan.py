@@ -59,7 +59,8 @@ def _step_cycles(layout: StepLayout, rows: int, parts: int, ahead: int, cache_by
         cycles += max(arithmetic, reading) + 0.1 * min(arithmetic, reading)
         cycles += rows * size / matrix.panels.depth / vector_bytes * _EPILOGUE / 2
     meeting = _SYNC + _SYNC_PER_PART * parts + rows * layout.step.state_widths[0] * layout.itemsize / 3
-    return cycles + len(layout.step.stages) * (_STAGE + meeting * (parts > 1))
+    stages = len(layout.step.stages)
+    return cycles + stages * _STAGE + (stages - layout.step.wraps_round) * meeting * (parts > 1)
 
 
 def _ahead(layout: StepLayout, rows: int, steps: int, cache_bytes: int) -> int:

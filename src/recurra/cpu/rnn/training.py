@@ -4,6 +4,7 @@ Besides the forward job's slots, both use "tape" and those of dropout. The backw
 "d_final<i>", "d_every<i>" and "zeros<i>", and writes "dx", "d_initial<i>", "d_state<i>" and "d_<weight>".
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,7 @@ class Taping(Forward):
         super().__init__(weights, shape)
         self.recomputes = shape.tape == "recompute"
         self.all_times = range(shape.steps)
+        self._chunks = self._cut()
         self._places, per_token = self.network.tape(self.recomputes)
         size = per_token * len(shape.tokens(self.all_times))
         self._checkpoints: dict[tuple[int, int], int] = {}
@@ -47,11 +49,21 @@ class Taping(Forward):
         return Tokens(self.recording.slot("tape") + offset * len(self.shape.tokens(self.all_times)), stride)
 
     def chunks(self, descending: bool) -> list[range]:
+        return self._chunks[::-1] if descending else self._chunks
+
+    def _cut(self) -> list[range]:
         """The backward pass's ranges of steps. They depend on the shape alone, as sums' order must."""
         d, steps = self.descriptor, self.shape.steps
         wanted = max(_CHUNK_TOKENS, _CHUNK_BYTES // (d.cell.gates_count * d.hidden_size * self.itemsize))
-        length = -(-steps // max(1, len(self.shape.tokens(self.all_times)) // wanted))
-        return self.cut(max(length, math.isqrt(steps)) if self.recomputes else length, descending)
+        total = len(self.shape.tokens(self.all_times))
+        count = max(1, min(total // wanted, math.isqrt(steps) if self.recomputes else steps))
+        cuts = {
+            bisect.bisect_left(
+                self.all_times, total * chunk // count, key=lambda t: self.shape.tokens(range(t)).stop
+            )
+            for chunk in range(count)
+        }
+        return [range(*pair) for pair in itertools.pairwise(sorted({*cuts, steps}))]
 
     def layout(self, layer: int) -> StepLayout:
         return self.network.forward_layout(layer, self.shape.all_states, taped=not self.recomputes)
@@ -201,7 +213,9 @@ class Backward(Taping):
             room = panels.count * panels.width
         if layer == 0 and direction == 0 and room == width:
             return Tokens(self.recording.slot("dx"), width)
-        return self.buffer(("dx", layer % 2, direction), room, self.all_times)
+        # With one direction a chunk of dx can overwrite that of dy, which has been read by then.
+        turn = layer % 2 if self.descriptor.bidirectional else layer == 0
+        return self.buffer(("dx", turn, direction), room, self.all_times)
 
     def _sum_gradients(
         self, layer: int, direction: int, adjoint: Adjoint, held: dict[str, Tokens], times: range, adds: bool
