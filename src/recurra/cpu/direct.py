@@ -3,21 +3,18 @@
 Each result is a dot product along a row of the matrix, so vectors run along the depth.
 """
 
-from collections.abc import Sequence
-
 from recurra.cpu.multiply import Panels, Rows, even_pieces
 from recurra.cpu.tile import Sums, tile
 from recurra.jit.compiler import Kernel, Signature, kernel
 from recurra.jit.control import Variable, cases, loop, when
+from recurra.jit.shuffles import concatenate, lane_sums
 from recurra.jit.values import (
     FLOATS,
     I32,
     I64,
     POINTER,
     Value,
-    concatenate,
     constant,
-    exchange_blocks,
     fma,
     select,
     target,
@@ -28,16 +25,6 @@ _MOST_ROWS = 3
 
 def multiplier(panels: Panels) -> Kernel:
     return kernel(multiply_directly, panels.itemsize, panels.vectors, panels.depth % panels.lanes)
-
-
-def _totals(vectors: Sequence[Value]) -> Value:
-    """The sum of each vector's lanes, added in an order that does not depend on how many there are."""
-    count, block = len(vectors), 1
-    while block < vectors[0].lanes:
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-        vectors = [even + odd for even, odd in (exchange_blocks(*pair, block) for pair in pairs)]
-        block *= 2
-    return vectors[0].slice(0, count)
 
 
 def multiply_directly(signature: Signature, itemsize: int, vectors: int, tail: int) -> None:
@@ -63,7 +50,7 @@ def multiply_directly(signature: Signature, itemsize: int, vectors: int, tail: i
                         (each + (depth - tail)).load(lanes, tail) for each in (sources[r], *weights)
                     )
                     partial = [fma(left, *pair) for pair in zip(right, partial, strict=True)]
-                rows.result(row + r, itemsize)[column] = _totals(partial) + biases.get()
+                rows.result(row + r, itemsize)[column] = lane_sums(partial) + biases.get()
 
         tile(
             [[constant(0, element, lanes)] * width] * height,

@@ -6,8 +6,9 @@ from recurra.cpu.tokens import Tokens, over_tokens, share_of_tokens, token_row
 from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, cases, loop, when, whole_or_part
+from recurra.jit.shuffles import concatenate
 from recurra.jit.system import prefetch
-from recurra.jit.values import FLOATS, I8, Pointer, Value, concatenate, constant, minimum, target
+from recurra.jit.values import FLOATS, I8, Index, Pointer, Value, constant, minimum, target
 from recurra.runtime.job import Recording, Task
 from recurra.runtime.memory import round_up
 
@@ -18,7 +19,7 @@ _STRIP = 8  # elements between tokens in a packed strip of rows
 _SUM_VECTORS = 4
 
 
-def _accumulate(home: Pointer, total: Value, count: Value | None, adds: Value) -> None:
+def _accumulate(home: Pointer, total: Value, count: Index | None, adds: Value) -> None:
     result = Variable(total)
     with when(adds):
         result.set(total + home.load(total.lanes, count))

@@ -9,11 +9,10 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from recurra.cpu.tile import Sums, tile, tile_rows, tile_vectors
+from recurra.cpu.tile import Sums, paced_prefetch, tile, tile_rows, tile_vectors
 from recurra.jit import targets
 from recurra.jit.compiler import Kernel, Signature, kernel
 from recurra.jit.control import Variable, call, cases, loop, repeat_while
-from recurra.jit.system import prefetch
 from recurra.jit.values import (
     FLOATS,
     I8,
@@ -30,7 +29,6 @@ from recurra.jit.values import (
     target,
 )
 from recurra.runtime.job import Task
-from recurra.runtime.memory import LINE
 
 _SHALLOW = 64
 _NEAR_BYTES = 96 << 10
@@ -151,19 +149,9 @@ def multiply(signature: Signature, itemsize: int, vectors: int, shallow: bool) -
                         total if shallow else total + select_pointer(start > 0, home, bias).load(lanes)
                     )
 
-        # Each tile of rows fetches its share of the weights that come next, at an even pace.
-        following = select_pointer(
-            start + size < depth,
-            weights[0] + size * width,
-            biases + select(descending > 0, 0 - panel_size, panel_size),
-        ).cast(I8)
-        pace = (block_rows + (height * width * itemsize - 1)) // block_rows
-        share = following + (row - block) * size * (width * itemsize) // block_rows
-
-        def fetch_ahead(k: Value) -> None:
-            for offset in range(0, width * itemsize, LINE):
-                prefetch(share + k * pace + offset)
-
+        next_panel = biases + select(descending > 0, 0 - panel_size, panel_size)
+        following = select_pointer(start + size < depth, weights[0] + size * width, next_panel)
+        fetch_ahead = paced_prefetch(following, width * itemsize, size, row - block, height, block_rows)
         initial = [
             (biases + p * panel_size + column).load(lanes) if shallow else constant(0, element, lanes)
             for p, column in columns

@@ -3,7 +3,8 @@
 from recurra.cpu.multiply import Panels
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, loop, when, whole_or_part
-from recurra.jit.values import FLOATS, I32, Pointer, Value, constant, minimum, target, transpose
+from recurra.jit.shuffles import transpose
+from recurra.jit.values import FLOATS, I32, Pointer, Value, constant, minimum, target
 from recurra.runtime.job import Recording, Task
 
 _ROWS_AT_ONCE = 8

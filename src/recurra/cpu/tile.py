@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from recurra.jit.control import Variable, loop
+from recurra.jit.system import prefetch
 from recurra.jit.targets import Target
-from recurra.jit.values import Index, Value, fma, integer
+from recurra.jit.values import I8, Index, Pointer, Value, fma, integer
+from recurra.runtime.memory import LINE
 
 Sums: TypeAlias = list[list[Value]]  # [row][vector]
 
@@ -64,3 +66,20 @@ def tile(
     for k in loop(unrolled, depth) if unroll > 1 else ():
         accumulate(k)
     epilogue([[total.get() for total in row] for row in sums])
+
+
+def paced_prefetch(
+    following: Pointer, step_bytes: int, depth: Index, row: Value, height: int, rows: Value
+) -> Callable[[Value], None]:
+    """An `ahead` by which each tile of `rows` fetches its share of what comes next, at an even pace.
+
+    That is `step_bytes` for each of `depth`.
+    """
+    pace = (rows - 1 + height * step_bytes) // rows
+    share = following.cast(I8) + row * depth * step_bytes // rows
+
+    def fetch(k: Value) -> None:
+        for line in range(-(-step_bytes // LINE)):
+            prefetch(share + k * pace + line * LINE)
+
+    return fetch

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+MAX_WIDTH = 1 << 20  # units or channels
 _BOOLEANS = (bool, np.bool_)
 
 
@@ -42,3 +43,22 @@ def float_type(name: str, value: Any) -> str:
     if isinstance(value, type | np.dtype):
         value = np.dtype(value).name
     return choice(name, value, ("float32", "float64"))
+
+
+def as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked entries; expected a plain array, as from .filled()")
+    if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy refuses while it has a graph or is bfloat16
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def real_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    array = as_array(name, value)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{name} has type {array.dtype}; expected real numbers")
+    return array

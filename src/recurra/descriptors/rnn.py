@@ -9,7 +9,6 @@ from recurra.descriptors import checks
 from recurra.descriptors.cell import CellDescriptor
 from recurra.descriptors.dropout import DropoutDescriptor
 
-MAX_WIDTH = 1 << 20
 MAX_LAYERS = 256
 
 MODES = {
@@ -63,8 +62,8 @@ class RNNDescriptor:
         else:
             store("mode", checks.choice("mode", self.mode, MODES))
         for field, most in (
-            ("input_size", MAX_WIDTH),
-            ("hidden_size", MAX_WIDTH),
+            ("input_size", checks.MAX_WIDTH),
+            ("hidden_size", checks.MAX_WIDTH),
             ("num_layers", MAX_LAYERS),
         ):
             store(field, checks.integer(field, getattr(self, field), 1, most))

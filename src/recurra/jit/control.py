@@ -71,11 +71,19 @@ def cases(value: Value, options: Iterable[int]) -> Iterator[int]:
     emit.position_at_end(after)
 
 
-def whole_or_part(left: Value, lanes: int) -> Iterator[Value | None]:
-    """Emit the body with the `count` for loads and stores: once for a whole vector, once for part of one."""
+def whole_or_part(left: Value, lanes: int, half: bool = False) -> Iterator[Index | None]:
+    """Emit the body with the `count` for loads and stores: for a whole vector, and for part of one.
+
+    Masked stores are slow on some processors, so where halves are common, `half` gives them their own.
+    """
     with when(left >= lanes):
         yield None
-    with when((left > 0) & (left < lanes)):
+    is_part = (left > 0) & (left < lanes)
+    if half:
+        with when(left.equals(lanes // 2)):
+            yield lanes // 2
+        is_part &= ~left.equals(lanes // 2)
+    with when(is_part):
         yield left
 
 

@@ -135,6 +135,10 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known while it is built: use when() or select()")
 
+    def all(self) -> Value:
+        """Whether every lane of a boolean vector is true."""
+        return Value(builder().bitcast(self.raw, ir.IntType(self.lanes))).equals(-1)
+
     def to(self, element: Type) -> Value:
         """Convert an integer to another width; widening fills with zeros."""
         convert = builder().zext if element.width > self.element.width else builder().trunc
@@ -190,15 +194,16 @@ class Pointer:
         """Read an entry of a table of pointers."""
         return Pointer(builder().load((self.cast(POINTER) + offset).raw, typ=POINTER), element)
 
-    def load(self, lanes: int = 0, count: Index | None = None) -> Value:
-        """A scalar or a vector. With `count`, only that many elements are read; the rest are 0."""
+    def load(self, lanes: int = 0, count: Index | None = None, first: Value | None = None) -> Value:
+        """A scalar or a vector. With `count`, only lanes below it, from `first`, are read; the rest are 0."""
         kind, alignment = type_of(self.element, lanes), size_of(self.element)
         if count is None:
             return Value(builder().load(self.raw, typ=kind, align=alignment))
         if isinstance(count, int):
             return self.load(count).slice(0, lanes)
         name = f"llvm.masked.load.{_suffix(kind)}.p0"
-        return intrinsic(name, kind, self, Value(I32(alignment)), _below(count, lanes), Value(kind(None)))
+        mask = _below(count, lanes) if first is None else _below(count, lanes) & ~_below(first, lanes)
+        return intrinsic(name, kind, self, Value(I32(alignment)), mask, Value(kind(None)))
 
     def store(self, value: Operand | Pointer, count: Index | None = None) -> None:
         """Write a value, or only the first `count` lanes of a vector."""
@@ -232,7 +237,7 @@ def integer(number: Index) -> Value:
 
 
 def _below(count: Value, lanes: int) -> Value:
-    return vector(range(lanes), I32) < count.to(I32)
+    return vector(range(lanes), I32) < maximum(minimum(count, lanes), 0).to(I32)
 
 
 def _suffix(kind: Type) -> str:
@@ -273,26 +278,3 @@ def maximum(value: Value, bound: Operand) -> Value:
     return select(value < bound, bound, value)
 
 
-def concatenate(pieces: Sequence[Value]) -> Value:
-    if len(pieces) == 1:
-        return pieces[0]
-    half = 1 << (len(pieces) - 1).bit_length() - 1
-    left, right = concatenate(pieces[:half]), concatenate(pieces[half:])
-    return left.shuffle(range(left.lanes + right.lanes), right.slice(0, left.lanes))
-
-
-def exchange_blocks(upper: Value, lower: Value, block: int) -> tuple[Value, Value]:
-    """Swap the odd `block`-lane groups of `upper` with the even ones of `lower`."""
-    lanes = upper.lanes
-    even = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
-    return upper.shuffle(even, lower), upper.shuffle([lane + block for lane in even], lower)
-
-
-def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of vectors."""
-    square = list(rows)
-    for block in (1 << level for level in range(len(square).bit_length() - 1)):
-        for row in range(len(square)):
-            if not row & block:
-                square[row], square[row + block] = exchange_blocks(square[row], square[row + block], block)
-    return square

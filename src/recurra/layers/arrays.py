@@ -5,21 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from recurra.descriptors import checks
 from recurra.runtime.memory import Array
 
 _DENSE = 0x101  # NumPy's flags for C order and alignment
-
-
-def _as_array(name: str, value: Any) -> Array:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise TypeError(f"{name} has masked entries; expected a plain array, as from .filled()")
-    if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy refuses while it has a graph or is bfloat16
-        value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from None
 
 
 def is_plain(value: Any, dtype: np.dtype[Any]) -> bool:
@@ -31,11 +20,15 @@ def floats(name: str, value: Any, dtype: np.dtype[Any] | None = None) -> Array:
     """Real numbers as an aligned array of `dtype`, or in their own type."""
     if type(value) is np.ndarray and value.dtype is dtype and value.flags.aligned:
         return value
-    array = _as_array(name, value)
-    if not np.can_cast(array.dtype, np.float64, "same_kind"):
-        raise TypeError(f"{name} has type {array.dtype}; expected real numbers")
+    array = checks.real_array(name, value)
     with np.errstate(over="ignore"):  # what is too large becomes infinite, and saturates a gate
         return np.require(array, dtype, "A")
+
+
+def read_only_copy(array: Array, dtype: Any) -> Array:
+    copy = np.array(array, dtype, order="C")
+    copy.flags.writeable = False
+    return copy
 
 
 def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str = "") -> Array:
@@ -72,7 +65,7 @@ def one_or_tuple(arrays: Sequence[Any]) -> Any:
 def lengths(value: Any, steps: int, rows: int, name: str = "lengths") -> Array | None:
     if value is None:
         return None
-    array = check_shape(name, _as_array(name, value), (rows,), "one for each row")
+    array = check_shape(name, checks.as_array(name, value), (rows,), "one for each row")
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name} has type {array.dtype}; expected integers")
     wrong = ~((array >= 0) & (array <= steps) & (array == np.round(array)))
@@ -84,7 +77,7 @@ def lengths(value: Any, steps: int, rows: int, name: str = "lengths") -> Array |
 
 def flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """Booleans, from booleans or from zeros and ones."""
-    array = check_shape(name, _as_array(name, value), shape)
+    array = check_shape(name, checks.as_array(name, value), shape)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has type {array.dtype}; expected booleans")
     result = array.astype(bool)
@@ -95,7 +88,7 @@ def flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 
 def rows(value: Any, count: int) -> Array:
     """Row numbers, from one number, several, or a boolean mask."""
-    array = _as_array("rows", value)
+    array = checks.as_array("rows", value)
     if array.dtype.kind == "b":
         return np.flatnonzero(check_shape("rows", array, (count,), "a mask has one entry for each row"))
     if array.size and (array.dtype.kind not in "iu" or array.ndim > 1):

@@ -138,12 +138,10 @@ def checked(descriptor: RNNDescriptor, weights: Mapping[str, Array]) -> dict[str
     if missing := [name for name in shapes if name not in weights]:
         hint = "; a layer without it needs input_mode='skip'" * ("weight_ih_l0" in missing)
         raise ValueError(f"weights lacks {', '.join(missing)}{hint}")
-    copies = {}
-    for name, shape in shapes.items():
-        array = arrays.check_shape(f"weights[{name!r}]", weights[name], shape)
-        copies[name] = np.array(array, descriptor.dtype, order="C")
-        copies[name].flags.writeable = False
-    return copies
+    return {
+        name: arrays.read_only_copy(arrays.check_shape(f"weights[{name!r}]", weights[name], shape), descriptor.dtype)
+        for name, shape in shapes.items()
+    }
 
 
 def initial(descriptor: RNNDescriptor, seed: int | None) -> dict[str, Array]:

@@ -50,7 +50,9 @@ class Task:
 
     def slot_value(self, name: str) -> Value:
         """A number that each run gives in the slot that the argument names."""
-        return self._frame[self.integer(name) >> SLOT_SHIFT]
+        argument = self.integer(name)
+        with self._on_entry():
+            return self._frame[argument >> SLOT_SHIFT]
 
 
 _pack_frame = struct.Struct(f"{len(Frame)}Q").pack
@@ -142,7 +144,7 @@ class Recording:
         self._rounds += [[] for _ in range(self.round + 1 - len(self._rounds))]
         first_argument = len(self._arguments)
         self._arguments += [arguments[name] for name in kernel.names]
-        queues = min(tasks, self.threads)
+        queues = min(tasks, self.threads, max(1, int(cycles // (_WORTH_A_THREAD * groups))) if phases == 1 else tasks)
         bounds = [tasks * queue // queues for queue in range(queues + 1)]
         each = int(cycles / (tasks * phases * groups))
         for group in range(groups):

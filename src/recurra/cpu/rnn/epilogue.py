@@ -11,7 +11,8 @@ from recurra.cells.graph import Node
 from recurra.cpu.rnn.expressions import evaluate
 from recurra.cpu.rnn.layout import block_units
 from recurra.jit.control import loop, when
-from recurra.jit.values import FLOATS, Index, Pointer, Value, concatenate, minimum, target
+from recurra.jit.shuffles import concatenate
+from recurra.jit.values import FLOATS, Index, Pointer, Value, minimum, target
 
 _MOST_BUNDLED = 4  # rows
 

@@ -1,0 +1,106 @@
+"""The weights' gradient: transformed inputs times transformed output gradients, summed over the tiles.
+
+Each share of the tiles has its own sums, and the shares depend on the shape alone.
+"""
+
+from collections.abc import Callable
+
+from recurra.cpu.conv.method import Method, transform
+from recurra.cpu.conv.strips import Images, Strip
+from recurra.cpu.conv.tiles import Run, Tiles, output_strip, transform_into
+from recurra.descriptors.transforms import transforms, transposed
+from recurra.jit.compiler import Signature
+from recurra.jit.control import Variable, loop
+from recurra.jit.shuffles import lane_sums
+from recurra.jit.system import prefetch
+from recurra.jit.values import Index, Pointer, Value, constant, integer, minimum, select
+from recurra.runtime.job import Task
+
+
+class _Gradient(Tiles):
+    def __init__(self, task: Task, method: Method, x_last: bool, y_last: bool) -> None:
+        super().__init__(task, method, x_last)
+        self.dy = Images(task, "y", y_last, method.itemsize)
+        self.gradients = Strip(self.scratch("results"), output_strip(method, self.lanes))
+        self.depth = self.inputs * (1 if method.winograd else method.taps)
+
+    def moved(self, channel: Value, row: Index) -> Pointer:
+        """Position 0 of the transformed output gradients, which lie by panel, position, row and output."""
+        panel = channel // self.width * self.task.integer("z_position") * self.method.positions
+        return self.scratch("z") + panel + channel % self.width + row * self.width
+
+    def transform_gradients(self, run: Run, offset: Value, count: Value) -> None:
+        method, side = self.method, self.method.side
+        for channel in loop(0, count, self.lanes):
+            source = Strip(self.gradients.at(channel, 0, offset * side), self.gradients.shape)
+            result = self.moved(channel, (run.index + offset) * method.rows)
+            if method.winograd:
+                matrix = transposed(transforms(side, method.kernel[0]).outputs)
+                transform_into(matrix, source, result, self.task.integer("z_position"))
+            else:
+                for pixel in range(method.rows):
+                    result[pixel * self.width] = source.load(0, pixel // side, pixel % side)
+
+    def energy(self, strip: Strip, offset: Value, channels: Value, pixels: int) -> Value:
+        corner = offset * self.method.side
+        first, *others = (e for row in range(strip.shape.rows) for e in self.energies(strip, corner, channels, row, pixels))
+        return lane_sums([sum(others, first)])
+
+    def accumulate(self, rows: Value, channel: Value, sums: Pointer, adds: Value) -> None:
+        """Add to one panel's sums."""
+        task, method, width = self.task, self.method, self.width
+        slab, v_row = task.integer("slab"), task.integer("v_row")
+        for start in loop(0, self.depth, slab):
+            size = minimum(self.depth - start, slab)
+            inputs = self.transformed(0, start) if method.winograd else self.scratch("v") + start
+            for position in loop(method.positions):
+                left = inputs + position * task.integer("v_position")
+                right = self.moved(channel, 0) + position * task.integer("z_position")
+                result = self.scratch("m") + position * task.integer("m_position") if method.winograd else sums + start * width
+                self._multiply_panel(size, rows, left, right, result, integer(0) > 0 if method.winograd else adds, v_row)
+            if method.winograd:
+                for offset in loop(0, size * width, self.lanes):
+                    self._transform_back(self.scratch("m") + offset, sums + (start * width + offset), adds)
+
+    def _multiply_panel(self, size: Value, rows: Value, left: Pointer, right: Pointer, result: Pointer, adds: Value, v_row: Value) -> None:
+        def ahead(row: Value, height: int) -> Callable[[Value], None]:
+            return lambda k: prefetch(left + self.task.integer("v_position") + row + k * v_row)
+
+        self.multiply(
+            size, rows, lambda row, k: left + k * v_row + row, lambda k: right + k * self.width, lambda row: result + row * self.width, adds, ahead
+        )
+
+    def _transform_back(self, source: Pointer, result: Pointer, adds: Value) -> None:
+        method, stride = self.method, self.task.integer("m_position")
+
+        def store(row: int, column: int, value: Value) -> None:
+            home = result + (row * method.kernel[1] + column) * self.inputs * self.width
+            home.store(select(adds, value + home.load(self.lanes), value))
+
+        matrix = transposed(transforms(method.side, method.kernel[0]).weights)
+        transform(matrix, lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes), store)
+
+
+def weight_gradient(signature: Signature, method: Method, x_last: bool, y_last: bool) -> None:
+    """Winograd leaves in "exposure" the sum over tiles of |x|^2 |dy|^2, to which its error is proportional."""
+    task = Task(signature)
+    tiles = _Gradient(task, method, x_last, y_last)
+    first, end = tiles.own_outputs
+    exposure, blocks_done = Variable(constant(0, tiles.element, 1)), Variable(0)
+    panel_size = tiles.inputs * (method.taps * tiles.width)
+    sums = task.pointer("packed", tiles.element) + tiles.share * task.integer("share_size")
+    sums += (tiles.group * task.integer("panels") + first // tiles.width) * panel_size
+    for first_tile, count in tiles.blocks():
+        for run in tiles.runs(first_tile, count):
+            tiles.read_inputs(run)
+            tiles.dy.read(tiles.output_place(run, first, end - first), tiles.gradients)
+            for offset in loop(run.count):
+                tiles.transform_inputs(run, offset)
+                tiles.transform_gradients(run, offset, end - first)
+                if method.winograd:
+                    of_inputs = tiles.energy(tiles.strip, offset, tiles.inputs, method.window[1])
+                    exposure.add(of_inputs * tiles.energy(tiles.gradients, offset, end - first, method.side))
+        for channel in loop(0, end - first, tiles.width):
+            tiles.accumulate(count * method.rows, channel, sums + channel // tiles.width * panel_size, blocks_done.get() > 0)
+        blocks_done.add(1)
+    task.pointer("exposure", tiles.element)[task.index] = exposure.get()

@@ -1,0 +1,86 @@
+"""The two ways to convolve a tile. Both transform a window, multiply position by position, and transform back.
+
+Direct convolution is the plain case: one position, with a row for each output pixel that holds all
+the inputs under the kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from recurra.descriptors.transforms import Matrix
+from recurra.jit.values import Value, fma
+
+
+class Method(NamedTuple):
+    winograd: bool
+    side: int  # of a tile of outputs
+    kernel: tuple[int, int]
+    itemsize: int
+    vectors: int  # in a panel of output channels
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.side + self.kernel[0] - 1, self.side + self.kernel[1] - 1
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    @property
+    def positions(self) -> int:
+        return self.window[0] * self.window[1] if self.winograd else 1
+
+    @property
+    def rows(self) -> int:
+        """Of a product, for each tile."""
+        return 1 if self.winograd else self.side**2
+
+    def depth(self, channels: int) -> int:
+        return channels if self.winograd else channels * self.taps
+
+    def __str__(self) -> str:
+        return f"Winograd F({self.side},{self.kernel[0]})" if self.winograd else "direct"
+
+
+def _weighted_sum(terms: Sequence[tuple[Fraction, Value]]) -> Value:
+    (factor, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * float(factor)
+    for factor, value in others:
+        total = total + value if factor == 1 else total - value if factor == -1 else fma(value, float(factor), total)
+    return total
+
+
+def _mirrors(first: Sequence[Fraction], second: Sequence[Fraction]) -> bool:
+    return all(abs(a) == abs(b) for a, b in zip(first, second, strict=True))
+
+
+def _apply(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
+    """matrix @ values. The rows, or the columns, for the points p and -p differ only in signs."""
+    columns = list(zip(*matrix, strict=True))
+    if len(matrix) < len(values):
+        terms: list[list[tuple[Fraction, Value]]] = [[(row[0], values[0]), (row[-1], values[-1])] for row in matrix]
+        for index in range(1, len(values) - 1, 2):
+            assert _mirrors(columns[index], columns[index + 1])
+            total, difference = values[index] + values[index + 1], values[index] - values[index + 1]
+            for row, summands in zip(matrix, terms, strict=True):
+                summands.append((row[index], total if row[index] == row[index + 1] else difference))
+        return [_weighted_sum(summands) for summands in terms]
+    results = [_weighted_sum(list(zip(matrix[0], values, strict=True)))]
+    for first, second in zip(matrix[1:-1:2], matrix[2:-1:2], strict=True):
+        assert _mirrors(first, second)
+        triples = [triple for triple in zip(first, second, values, strict=True) if triple[0]]
+        even = _weighted_sum([(a, value) for a, b, value in triples if a == b])
+        scale = [a for a, b, _ in triples if a != b][-1]  # taken out, it rides on the last two operations
+        odd = _weighted_sum([(a / scale, value) for a, b, value in triples if a != b])
+        results += [_weighted_sum([(Fraction(1), even), (sign * scale, odd)]) for sign in (1, -1)]
+    return [*results, _weighted_sum(list(zip(matrix[-1], values, strict=True)))]
+
+
+def transform(matrix: Matrix, load: Callable[[int, int], Value], store: Callable[[int, int, Value], None]) -> None:
+    """matrix @ square @ matrix.T, on a square of vectors."""
+    side = range(len(matrix[0]))
+    columns = [_apply(matrix, [load(row, column) for row in side]) for column in side]
+    for row, values in enumerate(zip(*columns, strict=True)):
+        for column, value in enumerate(_apply(matrix, values)):
+            store(row, column, value)

@@ -1,0 +1,169 @@
+"""How to run a convolution. The method depends on the shape alone; threads change only the split."""
+
+import os
+from typing import NamedTuple
+
+from recurra.cpu.conv.method import Method
+from recurra.cpu.multiply import Panels
+from recurra.cpu.tile import tile_rows
+from recurra.descriptors.conv import TILES, ConvDescriptor
+from recurra.jit import targets
+from recurra.runtime.job import LONGEST_TASK
+from recurra.runtime.memory import round_up
+
+E=lambda n,d: int(os.environ.get(n,d))
+
+_MEMORY_BYTES = 5  # a cycle: in a network, a layer's weights have left the cache since its last call
+_BLOCK_BYTES = E("BB",256) << 10  # of transformed inputs and products
+_CHUNK = E("CH",64)  # output channels whose products are held at once
+_SLAB = E("SL",512)  # input channels in one sum
+_FLY_SLAB_BYTES = E("FS",160) << 10  # of weights that are transformed just before their use
+_GRADIENT_SLAB = E("GS",48)
+_PARTIAL_SUM_BYTES = 16 << 20
+_MOST_SHARES = 32
+_WORTH_A_THREAD = 20_000  # cycles
+
+
+class Problem(NamedTuple):
+    descriptor: ConvDescriptor
+    images: int
+    height: int  # of the outputs
+    width: int
+
+    def grid(self, side: int) -> tuple[int, int]:
+        return -(-self.height // side), -(-self.width // side)
+
+    def tiles(self, side: int) -> int:
+        down, across = self.grid(side)
+        return self.images * down * across
+
+
+class Plan(NamedTuple):
+    method: Method
+    on_the_fly: bool
+    chunk: int  # output channels
+    slab: int  # of the depth
+    block: int  # tiles
+    unit: int  # tiles; a share is a multiple of this
+    shares: int  # of the tiles
+    splits: int  # of the output channels
+    cycles: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.method}{', weights transformed on the fly' * self.on_the_fly}, blocks of {self.block} tiles, "
+            f"{self.shares} share(s) of tiles x {self.splits} of outputs"
+        )
+
+
+def method_for(d: ConvDescriptor, winograd: bool, side: int) -> Method:
+    itemsize = 4 if d.dtype == "float32" else 8
+    return Method(winograd, side, d.kernel, itemsize, Panels.of(1, d.outputs, itemsize, targets.current()).vectors)
+
+
+def panel_width(method: Method) -> int:
+    return targets.current().lanes(method.itemsize) * method.vectors
+
+
+def _vectors(method: Method, channels: int) -> int:
+    return -(-channels // targets.current().lanes(method.itemsize))
+
+
+def _tile_cycles(d: ConvDescriptor, method: Method) -> tuple[float, float]:
+    """For one tile's inputs, and for its products and outputs."""
+    window = method.window[0] * method.window[1]
+    moves = 4 * window if method.winograd else window + 1.5 * method.rows * method.taps
+    outputs = _vectors(method, round_up(d.outputs, panel_width(method)))
+    products = method.positions * method.rows * (method.depth(d.inputs) + 4) / 2
+    return _vectors(method, d.inputs) * moves + 100, outputs * (products + 1.5 * window + 2 * method.side**2)
+
+
+def _weight_vectors(d: ConvDescriptor, method: Method) -> int:
+    return d.inputs * _vectors(method, round_up(d.outputs, panel_width(method)))
+
+
+def _cycles(problem: Problem, method: Method, on_the_fly: bool, live: bool) -> float:
+    d, vector_bytes = problem.descriptor, targets.current().vector_bytes
+    arithmetic, weights = problem.tiles(method.side) * sum(_tile_cycles(d, method)), _weight_vectors(d, method)
+    is_stored = method.winograd and not on_the_fly
+    reading = weights * (method.positions if is_stored else method.taps) * vector_bytes / _MEMORY_BYTES
+    if on_the_fly:
+        passes = -(-problem.tiles(method.side) // _fly_block(method))
+        arithmetic = 1.08 * arithmetic + passes * weights * 1.6 * method.positions
+    making = reading / 2 if is_stored and live else 0
+    return d.groups * (max(arithmetic, reading) + 0.3 * min(arithmetic, reading) + making)
+
+
+def _fly_block(method: Method) -> int:
+    return 2304 // method.positions
+
+
+def _methods(problem: Problem) -> list[Method]:
+    d = problem.descriptor
+    winograd = [method_for(d, True, side) for side in TILES.get(d.kernel, ()) if d.tile in ("auto", side)]
+    direct_side = min((4, 2, 1), key=lambda side: problem.tiles(side) * (side**2 + 0.3))
+    return winograd + [method_for(d, False, direct_side)] * (d.tile in ("auto", "direct"))
+
+
+def forward(problem: Problem, live: bool, threads: int) -> Plan:
+    options = [(method, fly) for method in _methods(problem) for fly in (False, True)[: 1 + method.winograd]]
+    if "FLY" in os.environ: options=[o for o in options if o[1]==E("FLY",0)]
+    method, on_the_fly = min(options, key=lambda option: _cycles(problem, *option, live))
+    return split(problem, method, on_the_fly, problem.tiles(method.side), threads)
+
+
+def split(problem: Problem, method: Method, on_the_fly: bool, tiles: int, threads: int) -> Plan:
+    d, width, height = problem.descriptor, panel_width(method), tile_rows(targets.current(), method.vectors)
+    chunk, slab = min(round_up(d.outputs, width), round_up(_CHUNK, width)), min(_SLAB, method.depth(d.inputs))
+    if on_the_fly:
+        chunk, block = width*E("FC",1), _fly_block(method)
+        slab = max(32, _FLY_SLAB_BYTES // (method.positions * chunk * method.itemsize) // 16 * 16)
+    else:
+        # Large weights come from afar for each block, so a block must have rows enough to hide that.
+        row_bytes = method.positions * (method.depth(d.inputs) + chunk) * method.itemsize
+        is_heavy = method.positions * method.depth(d.inputs) * d.outputs * method.itemsize > E("HV",1) << 20
+        rows = max(_BLOCK_BYTES // row_bytes // height, E("HR",8) if is_heavy else E("LR",2)) * height
+        block = max(1, min(rows, 48 * height) // method.rows)
+    inputs, rest = _tile_cycles(d, method)
+    reading = _weight_vectors(d, method) * (method.positions if method.winograd else method.taps) * 2.5
+    cycles = d.groups * (tiles * (inputs + rest) + reading)
+    threads = max(1, min(threads, int(cycles // _WORTH_A_THREAD)))
+    each, chunks = -(-threads // d.groups), -(-d.outputs // chunk)
+
+    def duration(splits: int) -> float:
+        own = -(-tiles // max(1, each // splits))
+        return own * inputs + (own * rest + -(-own // block) * reading) * -(-chunks // splits) / chunks
+
+    splits = min(range(1, min(each, chunks) + 1), key=duration)
+    lanes = max(1, each // splits)
+    # Several shares for each thread let the quicker ones take over, but not at the cost of whole blocks.
+    turns = max(1, min(8 * (threads > 1), tiles // (lanes * block * 4)), int(cycles // (LONGEST_TASK * threads)))
+    shares = min(tiles, lanes * min(turns, -(-tiles // (lanes * block))))
+    unit = height if method.winograd and tiles >= 16 * height * shares else 1
+    own = -(-tiles // shares)
+    block = min(block, round_up(-(-own // -(-own // block)), height)) if own > block else min(block, round_up(own, unit))
+    if not on_the_fly and block < own <= block + height:
+        block = round_up(own, unit)
+    return Plan(method, on_the_fly, chunk, slab, block, unit, shares, splits, cycles)
+
+
+def gradient(problem: Problem, threads: int) -> Plan:
+    d = problem.descriptor
+
+    def cost(method: Method) -> float:
+        tiles = problem.tiles(method.side)
+        back = _weight_vectors(d, method) * 3 * method.positions * method.winograd * (1 + tiles // 64)
+        return d.groups * (tiles * sum(_tile_cycles(d, method)) + back)
+
+    method = min(_methods(problem), key=cost)
+    tiles, width = problem.tiles(method.side), panel_width(method)
+    row_bytes = method.positions * (method.depth(d.inputs) + d.outputs) * method.itemsize
+    block = max(1, min(max(E("GB",48), _BLOCK_BYTES // row_bytes), 256) // method.rows)
+    weight_bytes = d.groups * d.inputs * round_up(d.outputs, width) * method.taps * method.itemsize
+    most = max(1, min(_MOST_SHARES, tiles // (2 * block), _PARTIAL_SUM_BYTES // weight_bytes))
+    shares = 1 << most.bit_length() - 1
+    own = -(-tiles // shares)
+    block = -(-own // -(-own // block))
+    threads = max(1, min(threads, int(cost(method) // _WORTH_A_THREAD)))
+    splits = min(-(-d.outputs // width), max(-(-threads // (shares * d.groups)), int(cost(method) // (50 * LONGEST_TASK * shares * d.groups))))
+    return Plan(method, False, width, min(_GRADIENT_SLAB, method.depth(d.inputs)), block, 1, shares, splits, cost(method))

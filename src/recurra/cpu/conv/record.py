@@ -1,0 +1,152 @@
+"""Recording convolution jobs: each kernel's scratch memory and arguments."""
+
+from typing import NamedTuple
+
+from recurra.cpu.conv import weights
+from recurra.cpu.conv.forward import convolution
+from recurra.cpu.conv.gradient import weight_gradient
+from recurra.cpu.conv.method import Method
+from recurra.cpu.conv.plan import Plan, Problem, panel_width
+from recurra.cpu.conv.strips import image_arguments
+from recurra.cpu.conv.tiles import input_strip, output_strip
+from recurra.descriptors.conv import ConvDescriptor
+from recurra.jit import targets
+from recurra.jit.compiler import kernel
+from recurra.runtime.job import Recording
+from recurra.runtime.memory import LINE, padded_stride, round_up
+
+
+class Source(NamedTuple):
+    """The input images, and the layouts of those and of the outputs."""
+
+    height: int
+    width: int
+    top: int  # padding, which is negative to crop
+    left: int
+    x_last: bool
+    y_last: bool
+
+
+class Strides(NamedTuple):
+    """Where a caller's weights lie, in elements."""
+
+    start: int
+    group_stride: int
+    output_stride: int
+    input_stride: int
+    tap_stride: int
+
+    def backward(self, taps: int) -> "Strides":
+        """The weights that take the outputs' gradient to the inputs': flipped, with the channels swapped."""
+        return Strides((taps - 1) * self.tap_stride, self.group_stride, self.input_stride, self.output_stride, -self.tap_stride)
+
+
+def _sizes(d: ConvDescriptor, method: Method) -> dict[str, int]:
+    return {"inputs": d.inputs, "outputs": d.outputs, "panels": -(-d.outputs // panel_width(method))}
+
+
+def packed_bytes(d: ConvDescriptor, method: Method) -> int:
+    return d.groups * round_up(d.outputs, panel_width(method)) * d.inputs * method.taps * method.itemsize
+
+
+def move_weights(recording: Recording, d: ConvDescriptor, method: Method, array: int, strides: Strides, packed: int, shares: int = 0) -> None:
+    """Gather `array` into panels or, given `shares`, scatter the sum of that many sets of panels to it."""
+    size, sizes = packed_bytes(d, method), _sizes(d, method)
+    arguments = sizes | strides._asdict() | {"array": array + strides.start * method.itemsize, "packed": packed}
+    arguments |= {"shares": shares, "share_size": size // method.itemsize}
+    compiled = kernel(weights.scatter_sums if shares else weights.gather, method._replace(winograd=False, side=1))
+    recording.add(compiled, arguments, cycles=size / 4, tasks=d.groups * sizes["panels"])
+    recording.next_round()
+
+
+def _slab_size(plan: Plan) -> int:
+    width = panel_width(plan.method)
+    size = weights.slab_stride(plan.method, width, plan.chunk // width, plan.slab)
+    assert isinstance(size, int)
+    return size * plan.method.positions
+
+
+def slabs_bytes(d: ConvDescriptor, plan: Plan) -> int:
+    return d.groups * -(-d.outputs // plan.chunk) * -(-d.inputs // plan.slab) * _slab_size(plan) * plan.method.itemsize
+
+
+def transform_weights(recording: Recording, d: ConvDescriptor, plan: Plan, packed: int, slabs: int) -> None:
+    arguments = _sizes(d, plan.method) | {"packed": packed, "slabs": slabs, "slab_size": _slab_size(plan)}
+    arguments |= {"chunk": plan.chunk, "slab": plan.slab}
+    tasks = d.groups * -(-d.outputs // plan.chunk)
+    recording.add(kernel(weights.transform_all, plan.method), arguments, cycles=slabs_bytes(d, plan) / 12, tasks=tasks)
+    recording.next_round()
+
+
+def _odd_lines(elements: int, itemsize: int) -> int:
+    """A stride at which a tile's positions fall into different cache sets."""
+    return (-(-elements * itemsize // LINE) | 1) * LINE // itemsize
+
+
+def _arguments(
+    recording: Recording, problem: Problem, source: Source, plan: Plan, outputs_held: int, buffers: dict[str, int]
+) -> dict[str, int]:
+    """What both kernels take. `buffers` are the sizes of a thread's other scratch."""
+    d, method, itemsize = problem.descriptor, plan.method, plan.method.itemsize
+    lanes, rows = targets.current().lanes(itemsize), plan.block * method.rows
+    v_row = padded_stride(round_up(plan.slab, lanes) if method.winograd else method.depth(d.inputs) + lanes, itemsize)
+    v_position = _odd_lines(rows * v_row, itemsize)
+    buffers = buffers | {
+        "strip": input_strip(method, lanes).size(d.inputs),
+        "results": output_strip(method, lanes).size(outputs_held),
+        "v": v_position * (method.positions * -(-d.inputs // plan.slab) if method.winograd else 1),
+    }
+    offsets, size = {}, 0
+    for name, elements in buffers.items():
+        offsets[name], size = size * itemsize, size + round_up(elements, LINE // itemsize)
+    size = round_up(size, 4096 // itemsize)
+    scratch = recording.scratch("tiles", recording.threads * size * itemsize)
+    down, across = problem.grid(method.side)
+    return {
+        **{name: scratch + offset for name, offset in offsets.items()},
+        **_sizes(d, method),
+        **image_arguments("x", recording.slot("x"), d.groups * d.inputs, source.height, source.width),
+        **image_arguments("y", recording.slot("y"), d.groups * d.outputs, problem.height, problem.width),
+        **{name: getattr(plan, name) for name in ("chunk", "slab", "block", "unit", "shares", "splits")},
+        "scratch_size": size,
+        "v_row": v_row,
+        "v_position": v_position,
+        "top": source.top,
+        "left": source.left,
+        "down": down,
+        "across": across,
+        "tiles": problem.tiles(method.side),
+        "chosen": 0,
+    }
+
+
+def convolve(recording: Recording, problem: Problem, source: Source, plan: Plan, given: dict[str, int]) -> None:
+    """`given` has the weights, "packed" and "slabs", and may choose tiles, with "chosen" and "tiles"."""
+    method = plan.method
+    m_row = padded_stride(plan.chunk, method.itemsize) if plan.chunk * method.itemsize > 256 else plan.chunk
+    m_position = _odd_lines(plan.block * method.rows * m_row, method.itemsize)
+    buffers = {"m": m_position * method.positions, "u": _slab_size(plan) * plan.on_the_fly}
+    arguments = _arguments(recording, problem, source, plan, plan.chunk, buffers) | given
+    arguments |= {name: recording.slot(name) for name in ("bias", "residual", "slopes", "relu", "uneven", "evenness")}
+    arguments |= {"m_row": m_row, "m_position": m_position, "slab_size": _slab_size(plan)}
+    compiled = kernel(convolution, method, source.x_last, source.y_last, plan.on_the_fly)
+    recording.add(compiled, arguments, cycles=plan.cycles, tasks=problem.descriptor.groups * plan.shares * plan.splits)
+    recording.notes.append(str(plan))
+
+
+def differentiate(recording: Recording, problem: Problem, source: Source, plan: Plan, strides: Strides) -> None:
+    """From the slots "x" and "y", which holds the outputs' gradient, to "weights" and "exposure"."""
+    d, method, width = problem.descriptor, plan.method, panel_width(plan.method)
+    held = -(-_sizes(d, method)["panels"] // plan.splits) * width
+    z_position = _odd_lines(plan.block * method.rows * width, method.itemsize)
+    m_position = _odd_lines(plan.slab * width, method.itemsize)
+    buffers = {"z": held // width * method.positions * z_position, "m": m_position * method.positions}
+    sums = recording.scratch("sums", plan.shares * packed_bytes(d, method))
+    arguments = _arguments(recording, problem, source, plan, held, buffers)
+    arguments |= {"z_position": z_position, "m_position": m_position, "exposure": recording.slot("exposure")}
+    arguments |= {"packed": sums, "share_size": packed_bytes(d, method) // method.itemsize}
+    compiled = kernel(weight_gradient, method, source.x_last, source.y_last)
+    recording.add(compiled, arguments, cycles=plan.cycles, tasks=d.groups * plan.shares * plan.splits)
+    recording.next_round()
+    move_weights(recording, d, method, recording.slot("weights"), strides, sums, plan.shares)
+    recording.notes.append(str(plan))

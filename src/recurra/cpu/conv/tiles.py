@@ -1,0 +1,174 @@
+"""What the forward and weight-gradient kernels share: walking tiles, their inputs, and the product."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from recurra.cpu.conv.method import Method, transform
+from recurra.cpu.conv.strips import RUN_PIXELS, Images, Place, Strip, StripShape
+from recurra.cpu.multiply import even_pieces
+from recurra.cpu.tile import Sums, tile, tile_rows
+from recurra.descriptors.transforms import Matrix, transforms
+from recurra.jit.control import Variable, cases, loop, repeat_while, when
+from recurra.jit.values import FLOATS, I64, Index, Pointer, Value, constant, fma, minimum, target
+from recurra.runtime.job import Task
+
+
+def input_strip(method: Method, lanes: int) -> StripShape:
+    return StripShape(method.window[0], method.kernel[1] - 1, lanes, method.itemsize)
+
+
+def output_strip(method: Method, lanes: int) -> StripShape:
+    return StripShape(method.side, 0, lanes, method.itemsize)
+
+
+class Run(NamedTuple):
+    """Tiles that are neighbours in a row of one image."""
+
+    index: Value  # of the first, in its block
+    number: Value  # of the first, among all tiles
+    count: Value
+    image: Value
+    row: Value  # of the first output
+    pixel: Value
+
+
+class Tiles:
+    """A task's tiles. They are numbered along rows, then down, then by image."""
+
+    def __init__(self, task: Task, method: Method, channels_last: bool) -> None:
+        self.task, self.method, self.element = task, method, FLOATS[method.itemsize]
+        self.lanes = target().lanes(method.itemsize)
+        self.width = self.lanes * method.vectors
+        self.inputs, self.outputs = task.integer("inputs"), task.integer("outputs")
+        self.x = Images(task, "x", channels_last, method.itemsize)
+        self.strip = Strip(self.scratch("strip"), input_strip(method, self.lanes))
+        # Tasks go by group of channels, then by share of the tiles, then by share of the output channels.
+        splits, shares = task.integer("splits"), task.integer("shares")
+        self.group, self.share = task.index // splits // shares, task.index // splits % shares
+        chunk = task.integer("chunk")
+        chunks = (self.outputs + chunk - 1) // chunk
+        first, end = (chunks * (task.index % splits + side) // splits * chunk for side in (0, 1))
+        self.own_outputs = first, minimum(end, self.outputs)
+
+    def scratch(self, name: str) -> Pointer:
+        return self.task.pointer(name, self.element) + self.task.thread * self.task.integer("scratch_size")
+
+    def blocks(self) -> Iterator[tuple[Value, Value]]:
+        """(first, count) for each block of this task's tiles."""
+        size, total, unit = (self.task.integer(name) for name in ("block", "tiles", "unit"))
+        units, shares = (total + unit - 1) // unit, self.task.integer("shares")
+        first, end = (minimum(units * (self.share + side) // shares * unit, total) for side in (0, 1))
+        for start in loop(first, end, size):
+            yield start, minimum(size, end - start)
+
+    def runs(self, first: Value, count: Value) -> Iterator[Run]:
+        """If the argument "chosen" is given, it lists the numbers of the tiles to do."""
+        across, down, chosen = self.task.integer("across"), self.task.integer("down"), self.task.pointer("chosen", I64)
+        side, position = self.method.side, Variable(0)
+        with repeat_while(lambda: position.get() < count):
+            index = position.get()
+            number, most = Variable(first + index), Variable(minimum(count - index, RUN_PIXELS // side))
+            with when(~chosen.is_null()):
+                number.set(chosen[first + index])
+                most.set(1)
+            line, column = number.get() // across, number.get() % across
+            length = minimum(most.get(), across - column)
+            yield Run(index, number.get(), length, line // down, line % down * side, column * side)
+            position.set(index + length)
+
+    def output_place(self, run: Run, first: Value, count: Value) -> Place:
+        return Place(run.image, self.group * self.outputs + first, run.row, run.pixel, count, run.count * self.method.side)
+
+    def read_inputs(self, run: Run) -> None:
+        row, pixel = run.row - self.task.integer("top"), run.pixel - self.task.integer("left")
+        pixels = run.count * self.method.side + self.strip.shape.extra
+        self.x.read(Place(run.image, self.group * self.inputs, row, pixel, self.inputs, pixels), self.strip)
+
+    def transformed(self, row: Index, depth: Index) -> Pointer:
+        """Position 0 of the transformed inputs, which lie by slab of depth, position, row and depth."""
+        slab = self.task.integer("slab")
+        slab_size = self.task.integer("v_position") * self.method.positions
+        return self.scratch("v") + depth // slab * slab_size + depth % slab + row * self.task.integer("v_row")
+
+    def transform_inputs(self, run: Run, offset: Value) -> None:
+        method, strip, lanes = self.method, self.strip, self.lanes
+        corner, row = offset * method.side, (run.index + offset) * method.rows
+        if method.winograd:
+            matrix, stride = transforms(method.side, method.kernel[0]).inputs, self.task.integer("v_position")
+            slab = self.task.integer("slab")
+            for start in loop(0, self.inputs, slab):
+                home = self.transformed(row, start)
+                for channel in loop(start, minimum(start + slab, self.inputs), lanes):
+                    source, result = Strip(strip.at(channel, 0, corner), strip.shape), home + (channel - start)
+                    transform_into(matrix, source, result, stride)
+            return
+        # Channels go downwards, so that a last vector's spare lanes are written over.
+        last = (self.inputs - 1) // lanes * lanes
+        for pixel in loop(method.rows):
+            home = self.scratch("v") + (row + pixel) * self.task.integer("v_row")
+            for step in loop(0, self.inputs, lanes):
+                source = Strip(strip.at(last - step, pixel // method.side, corner + pixel % method.side), strip.shape)
+                for down in unrolled_if_short(method.kernel[0]):
+                    for along in range(method.kernel[1]):
+                        home[(down * method.kernel[1] + along) * self.inputs + last - step] = source.load(0, down, along)
+
+    def energies(self, strip: Strip, corner: Value, channels: Value, row: int, pixels: int) -> list[Value]:
+        """For each of some pixels of a row, its squares summed over the channels, but not over lanes."""
+        sums = [Variable(constant(0, self.element, self.lanes)) for _ in range(pixels)]
+        for channel in loop(0, channels, self.lanes):
+            for pixel, total in enumerate(sums):
+                value = (strip.at(channel, 0, corner) + (row * strip.shape.row + pixel * self.lanes)).load(self.lanes)
+                total.set(fma(value, value, total.get()))
+        return [total.get() for total in sums]
+
+    def multiply(
+        self,
+        rows: Value,
+        depth: Value,
+        left: Callable[[Value, Value], Pointer],
+        right: Callable[[Value], Pointer],
+        result: Callable[[Value], Pointer],
+        adds: Value,
+        ahead: Callable[[Value, int], Callable[[Value], None]],
+    ) -> None:
+        """One panel: result(row) (+)= the sum over k of left(row, k) * right(k)."""
+        lanes, vectors, most_rows = self.lanes, self.method.vectors, tile_rows(target(), self.method.vectors)
+
+        def multiply_tile(row: Value, height: int) -> None:
+            homes = [[result(row + r) + v * lanes for v in range(vectors)] for r in range(height)]
+            initial = [[Variable(constant(0, self.element, lanes)) for _ in line] for line in homes]
+            with when(adds):
+                for home, start in zip(chain(*homes), chain(*initial), strict=True):
+                    start.set(home.load(lanes))
+
+            def finish(sums: Sums) -> None:
+                for home, total in zip(chain(*homes), chain(*sums), strict=True):
+                    home.store(total)
+
+            tile(
+                [[start.get() for start in line] for line in initial],
+                depth,
+                lambda r, k: left(row + r, k).load(),
+                lambda v, k: (right(k) + v * lanes).load(lanes),
+                finish,
+                4 if height >= most_rows - 2 else 1,
+                ahead(row, height),
+            )
+
+        for row, size in even_pieces(0, rows, most_rows):
+            for height in cases(size, range(1, most_rows + 1)):
+                multiply_tile(row, height)
+
+
+def transform_into(matrix: Matrix, source: Strip, result: Pointer, stride: Value) -> None:
+    """Transform the square at a strip's corner, to positions `stride` apart."""
+    transform(
+        matrix,
+        lambda row, pixel: source.load(0, row, pixel),
+        lambda row, column, value: (result + (row * len(matrix) + column) * stride).store(value),
+    )
+
+
+def unrolled_if_short(count: int) -> Iterable[Index]:
+    return range(count) if count <= 5 else loop(count)

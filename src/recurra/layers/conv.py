@@ -1,0 +1,199 @@
+"""A convolution with its weights, called on NumPy arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from recurra.descriptors import checks
+from recurra.descriptors.conv import ConvDescriptor
+from recurra.descriptors.winograd import WinogradDescriptor
+from recurra.layers import arrays
+from recurra.runtime.machine import get_num_threads
+from recurra.runtime.memory import Array
+from recurra.stack import convolution
+from recurra.stack.convolution import Epilogue
+
+_AXES = (0, 2, 3)  # all but the channels
+
+
+class Conv2d:
+    """A convolution with stride 1. It holds its own copy of the weights, and never changes.
+
+    >>> conv = Conv2d(np.ones((8, 3, 3, 3), np.float32), padding=1, activation="relu")
+    >>> conv(np.ones((2, 3, 20, 30))).shape
+    (2, 8, 20, 30)
+
+    Args:
+        weight: [outputs, inputs / groups, height, width], for either layout.
+        padding: a number, (rows, columns), ((top, bottom), (left, right)), "same" or "valid".
+        layout: "nchw" or "nhwc", of inputs and outputs.
+        activation: None, "relu", "leaky_relu" or "prelu"; it comes after the bias and any residual.
+        slope: below zero: one number, 0.01 by default, or for "prelu" one for each output channel.
+        tile: "auto", "direct", or the side of Winograd's output tile: 2, or for a 3x3 kernel 4.
+        dtype: by default float64 if the weights are, and otherwise float32.
+    """
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        padding: Any = 0,
+        layout: str = "nchw",
+        *,
+        groups: int = 1,
+        activation: str | None = None,
+        slope: Any = None,
+        tile: int | str = "auto",
+        dtype: Any = None,
+        stride: Any = 1,
+        dilation: Any = 1,
+    ) -> None:
+        for name, value in (("stride", stride), ("dilation", dilation)):
+            if np.shape(value) not in ((), (2,)) or np.any(np.asarray(value) != 1):
+                raise ValueError(f"{name} is {value!r}; expected 1, the only one supported")
+        weight = arrays.floats("weight", weight)
+        if weight.ndim != 4:
+            raise ValueError(f"weight has shape {weight.shape}; expected (outputs, inputs, height, width)")
+        if len(weight) % (groups := checks.integer("groups", groups, 1, checks.MAX_WIDTH)):
+            raise ValueError(f"groups is {groups}; expected a divisor of the {len(weight)} output channels")
+        dtype = dtype or ("float64" if weight.dtype.name == "float64" else "float32")
+        outputs, inputs, height, width = weight.shape
+        self.descriptor = ConvDescriptor(inputs, outputs // groups, (height, width), padding, groups, dtype, tile)
+        self._dtype = np.dtype(self.descriptor.dtype)
+        self._last = checks.choice("layout", layout, ("nchw", "nhwc")) == "nhwc"
+        self._weight = arrays.read_only_copy(weight, self._dtype)
+        self._activation = activation and checks.choice("activation", activation, ("relu", "leaky_relu", "prelu"))
+        if bias is not None:
+            bias = arrays.read_only_copy(arrays.check_shape("bias", arrays.floats("bias", bias), (outputs,)), self._dtype)
+        self._epilogue = Epilogue(bias, None, self._slopes(slope), activation == "relu")
+
+    def _slopes(self, slope: Any) -> Array | None:
+        if (slope is not None) != (self._activation == "prelu") and self._activation != "leaky_relu":
+            raise ValueError(f"slope is {slope!r}; expected one for prelu, and none but for that and leaky_relu")
+        if self._activation in (None, "relu"):
+            return None
+        given, outputs = arrays.floats("slope", 0.01 if slope is None else slope), len(self._weight)
+        self._slope_shape = given.shape
+        if given.size != 1:
+            given = arrays.check_shape("slope", given.squeeze(), (outputs,))
+        return arrays.read_only_copy(np.broadcast_to(given.ravel(), outputs), self._dtype)
+
+    @property
+    def weight(self) -> Array:
+        return self._weight
+
+    @property
+    def bias(self) -> Array | None:
+        return self._epilogue.bias
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_snapshot"}
+
+    @functools.cached_property
+    def _snapshot(self) -> convolution.Snapshot:
+        return convolution.Snapshot(self.descriptor, self._weight, get_num_threads())
+
+    def _images_in(self, name: str, value: Any, channels: int, like: tuple[int, ...] | None = None) -> Array:
+        """As [batch, channels, height, width]."""
+        given = arrays.floats(name, value, self._dtype)
+        if given.ndim not in (3, 4) or given.shape[-1 if self._last else -3] != channels:
+            axes = f"height, width, {channels}" if self._last else f"{channels}, height, width"
+            raise ValueError(f"{name} has shape {given.shape}; expected (batch, {axes}) or ({axes})")
+        images = given if given.ndim == 4 else given[None]
+        images = images.transpose(0, 3, 1, 2) if self._last else images
+        if like and images.shape != like:
+            expected = (like[0], *like[2:], like[1]) if self._last else like
+            raise ValueError(f"{name} has shape {given.shape}; expected the output's, {expected}")
+        return images
+
+    def _images_out(self, images: Array, is_batch: bool) -> Array:
+        images = images.transpose(0, 2, 3, 1) if self._last else images
+        return images if is_batch else images[0]
+
+    def _checked(self, x: Any, residual: Any) -> tuple[Array, Array | None]:
+        d, outputs = self.descriptor, len(self._weight)
+        x = self._images_in("x", x, d.inputs * d.groups)
+        if residual is not None:
+            residual = self._images_in("residual", residual, outputs, (len(x), outputs, *d.output_size(*x.shape[2:])))
+        return x, residual
+
+    def __call__(self, x: Any, residual: Any = None) -> Array:
+        """activation(convolution of x + bias + residual), for a batch of images or for one."""
+        images, added = self._checked(x, residual)
+        epilogue = self._epilogue if added is None else self._epilogue._replace(residual=added)
+        y = convolution.forward(self.descriptor, images, self._snapshot, epilogue, self._last, get_num_threads())
+        return self._images_out(y, np.ndim(x) == 4)
+
+    def vjp(self, x: Any, residual: Any = None) -> tuple[Array, Callable[[Any], tuple[Array, dict[str, Array]]]]:
+        """The output, and `backward(dy) -> dx, gradients`.
+
+        `gradients` has "weight" and, where they exist, "bias", "residual" and a PReLU's "slope".
+        """
+        d, last, is_batch = self.descriptor, self._last, np.ndim(x) == 4
+        images, added = self._checked(x, residual)
+        images = images.copy("K")  # the caller may reuse its array before asking for gradients
+        sums = convolution.forward(d, images, self._weight, Epilogue(self.bias, added), last, get_num_threads())
+        slopes = 0 if self._epilogue.slopes is None else self._epilogue.slopes[:, None, None]
+
+        def activated(values: Array) -> Array:
+            return np.where(sums <= 0, 0 if self._activation == "relu" else values * slopes, values)
+
+        def total(values: Array) -> Array:
+            return values.sum(_AXES, np.float64).astype(self._dtype)
+
+        def backward(dy: Any) -> tuple[Array, dict[str, Array]]:
+            dy = self._images_in("dy", dy, sums.shape[1], sums.shape)
+            dsums = activated(dy) if self._activation else dy
+            gradients = {"weight": convolution.weight_gradient(d, images, dsums, False, get_num_threads())}
+            if self.bias is not None:
+                gradients["bias"] = total(dsums)
+            if added is not None:
+                gradients["residual"] = self._images_out(dsums.copy("K"), is_batch)
+            if self._activation == "prelu":
+                each = total(np.minimum(sums, 0) * dy)
+                gradients["slope"] = (each if np.prod(self._slope_shape) > 1 else each.sum()).reshape(self._slope_shape)
+            dx = convolution.input_gradient(d, images.shape, self._weight, dsums, last, get_num_threads())
+            return self._images_out(dx, is_batch), gradients
+
+        return self._images_out(activated(sums) if self._activation else sums, is_batch), backward
+
+    def to_packed(self, wino_format: str | WinogradDescriptor) -> tuple[WinogradDescriptor, Array]:
+        """The weights in one of MKL-DNN's float32 Winograd formats, or as a descriptor of your own says."""
+        if self.descriptor.groups != 1:
+            raise ValueError(f"groups is {self.descriptor.groups}; expected 1, as the packed formats have none")
+        descriptor = wino_format
+        if not isinstance(descriptor, WinogradDescriptor):
+            descriptor = WinogradDescriptor.for_channels(descriptor, self.descriptor.inputs, self.descriptor.outputs)
+        if descriptor.is_int8:
+            raise ValueError(f"wino_format is {descriptor.wino_format!r}, which holds int8; expected a float32 format")
+        return descriptor, descriptor.pack(self._weight)
+
+    @classmethod
+    def from_packed(
+        cls,
+        descriptor: WinogradDescriptor,
+        buffer: Any,
+        bias: Any = None,
+        *arguments: Any,
+        in_channels: int | None = None,
+        out_channels: int | None = None,
+        scale: Any = None,
+        **options: Any,
+    ) -> Self:
+        """A convolution for packed weights; other arguments are the constructor's.
+
+        Formats pad the channels with zeros. By default that padding, up to 15 channels, is taken off
+        again; `in_channels` and `out_channels` give the true counts instead.
+        """
+        if not isinstance(descriptor, WinogradDescriptor):
+            raise TypeError(f"descriptor has type {type(descriptor).__name__}; expected a WinogradDescriptor")
+        weight = descriptor.unpack(buffer, scale)
+        out_channels = np.size(bias) if out_channels is None and bias is not None else out_channels
+        for axis, (name, count) in enumerate((("out_channels", out_channels), ("in_channels", in_channels))):
+            stored = weight.shape[axis]
+            used = 1 + int(np.flatnonzero(weight.any(tuple({0, 1, 2, 3} - {axis}))).max(initial=0))
+            count = max(used, stored - 15) if count is None else checks.integer(name, count, used, stored)
+            weight = weight.take(range(count), axis)
+        return cls(weight, bias, *arguments, **options)
