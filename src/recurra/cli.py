@@ -1,13 +1,12 @@
 """The `recurra` command."""
 
 import argparse
-import importlib
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 
-from recurra.bench import report, rows, suites
+from recurra.bench import catalogue, report
 from recurra.jit import cache, targets
 from recurra.runtime import machine
 
@@ -28,26 +27,9 @@ def _info(_: argparse.Namespace) -> None:
         print(f"{name:<8} {value}")
 
 
-_SUITES = {
-    "numpy": "inference from NumPy against every peer",
-    "live": "inference through accelerate() against PyTorch",
-    "frozen": "inference through freeze() against recurra from NumPy",
-    "train": "forward and backward through accelerate() against PyTorch",
-    "resets": "training with resets against recurra without",
-}
-
-
-def _suite(name: str) -> Callable[[rows.Row, int], suites.Heat]:
-    if name == "numpy":
-        return suites.inference
-    return getattr(importlib.import_module("recurra.bench.torch_suites"), name)
-
-
 def _bench(options: argparse.Namespace) -> None:
-    chosen = [rows.parse(text) for text in options.rows] or rows.ROWS
-    make = _suite(options.suite)
-    if not options.rows and options.suite in ("train", "resets"):
-        chosen = [row for row in chosen if row.steps > 1]
+    suite = catalogue.SUITES[options.suite]
+    chosen, make = [suite.parse(text) for text in options.rows] or suite.rows, suite.heat()
     if options.threads:
         machine.set_num_threads(options.threads)
     threads, width = machine.get_num_threads(), max(len(row.name) for row in chosen)
@@ -80,8 +62,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "rows", nargs="*", metavar="ROW",
         help="a row's name, or a shape such as lstm,input=64,hidden=128,steps=50,batch=8 (default: all rows)",
     )  # fmt: skip
-    suites_help = "; ".join(f"{name}: {text}" for name, text in _SUITES.items())
-    bench.add_argument("--suite", choices=_SUITES, default="numpy", help=f"{suites_help} (default: numpy)")
+    suites_help = "; ".join(f"{name}: {suite.summary}" for name, suite in catalogue.SUITES.items())
+    bench.add_argument(
+        "--suite", choices=catalogue.SUITES, default="numpy", help=f"{suites_help} (default: numpy)"
+    )
     bench.add_argument("--threads", type=_positive, help="the most threads that any contestant may use")
     bench.add_argument("--rounds", type=_positive, default=5, help="turns for each contestant (default 5)")
     bench.add_argument("--seconds", type=float, default=0.05, help="the length of a turn (default 0.05)")

@@ -1,5 +1,6 @@
-"""The benchmark's recurrent problems."""
+"""The benchmark's problems."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -65,15 +66,56 @@ ROWS = (
 )
 
 
+@dataclass(frozen=True)
+class ConvRow:
+    """3x3, with padding 1 and a bias."""
+
+    batch: int
+    input: int
+    output: int
+    side: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.batch}x{self.input}->{self.output}@{self.side}"
+
+    @property
+    def operations(self) -> float:
+        """Of direct convolution, so Winograd can pass the machine's peak."""
+        return 2 * self.batch * self.side**2 * self.input * self.output * 9
+
+    def random_arrays(self) -> tuple[Array, Array, Array]:
+        """Channels-first images, the weights and the bias."""
+        normal = functools.partial(np.random.default_rng(1).standard_normal, dtype=np.float32)
+        weight = normal((self.output, self.input, 3, 3)) / np.float32(3 * self.input**0.5)
+        return normal((self.batch, self.input, self.side, self.side)), weight, normal(self.output)
+
+
+_VGG = [(3, 64, 224), (64, 64, 224), (128, 128, 112), (256, 256, 56), (512, 512, 28), (512, 512, 14)]
+_RESNET = [(64, 64, 56), (128, 128, 28), (256, 256, 14), (512, 512, 7)]
+CONV_ROWS = (
+    *(ConvRow(1, *shape) for shape in _VGG + _RESNET),
+    ConvRow(16, 64, 64, 56),
+    ConvRow(16, 256, 256, 14),
+    ConvRow(1, 160, 32, 128),  # Real-ESRGAN
+    ConvRow(1, 192, 64, 128),
+    ConvRow(64, 32, 32, 32),
+)
+
+
+def _numbers(text: str) -> dict[str, int]:
+    return {name.strip(): int(value) for name, value in (setting.split("=") for setting in text.split(","))}
+
+
 def parse(text: str) -> Row:
     """A row's name, or a shape such as "lstm,input=64,hidden=128,steps=50,batch=8"."""
     for row in ROWS:
         if row.name == text:
             return row
-    cell, *settings = (part.strip() for part in text.split(","))
+    cell, _, settings = text.partition(",")
     try:
-        fields = {name.strip(): int(value) for name, value in (setting.split("=") for setting in settings)}
-        row = Row(text, cell, ragged=bool(fields.pop("ragged", 0)), **fields)
+        fields = _numbers(settings)
+        row = Row(text, cell.strip(), ragged=bool(fields.pop("ragged", 0)), **fields)
     except (TypeError, ValueError):
         raise ValueError(
             f"the row is {text!r}; expected one of {', '.join(row.name for row in ROWS)}, or "
@@ -81,5 +123,17 @@ def parse(text: str) -> Row:
         ) from None
     if min(row.steps, row.batch) < 1 or row.directions not in (1, 2):
         raise ValueError(f"the row is {text!r}; expected positive steps and batch, and 1 or 2 directions")
-    _ = row.descriptor  # validates the rest
+    assert row.descriptor  # validates the rest
     return row
+
+
+def parse_conv(text: str) -> ConvRow:
+    """A shape such as "batch=1,input=64,output=64,side=56"."""
+    try:
+        if min((fields := {"batch": 1} | _numbers(text)).values()) > 0:
+            return ConvRow(**fields)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"the row is {text!r}; expected input=N,output=N,side=N and perhaps batch=N, all positive"
+    )

@@ -117,3 +117,16 @@ def contestants(
     return [
         contestant(library, *each, threads, gradients) for each in calls.items() for threads in thread_counts
     ]
+
+
+def in_layout(value: Any, channels_last: bool) -> Any:
+    """A tensor or a module."""
+    return value.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def convolution(
+    x: Array, weight: Array, bias: Array, channels_last: bool
+) -> tuple[torch.nn.Conv2d, torch.Tensor]:
+    module = torch.nn.Conv2d(weight.shape[1], len(weight), 3, padding=1)
+    module.load_state_dict({"weight": torch.from_numpy(weight), "bias": torch.from_numpy(bias)})
+    return in_layout(module, channels_last), in_layout(torch.tensor(x), channels_last)

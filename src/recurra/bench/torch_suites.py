@@ -1,12 +1,14 @@
 """Heats for the PyTorch front end."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import torch
 
 from recurra.bench import torch_peers
-from recurra.bench.rows import Row
+from recurra.bench.conv_suites import exact
+from recurra.bench.rows import ConvRow, Row
 from recurra.bench.suites import Heat, in_float64, thread_counts
 from recurra.layers.rnn import RNN
 from recurra.runtime.memory import Array
@@ -73,3 +75,35 @@ def resets(row: Row, threads: int) -> Heat:
     )
     plain = dataclasses.replace(plain, expected=_exact_gradient(row, rnn, x, dy))
     return Heat(row.name, [marked, plain], _exact_gradient(row, rnn, x, dy, marks), 3 * row.operations)
+
+
+def conv_first(row: ConvRow, threads: int) -> Heat:
+    x, weight, bias = row.random_arrays()
+    (ours, tensor), (theirs, _) = (
+        torch_peers.convolution(x, weight, bias, channels_last=False) for _ in range(2)
+    )
+    contestants = torch_peers.contestants(
+        "recurra", {"frozen": functools.partial(freeze(ours), tensor)}, [threads]
+    )
+    contestants += torch_peers.contestants(
+        "torch", {"layer": functools.partial(theirs, tensor)}, thread_counts(threads)
+    )
+    return Heat(row.name, contestants, exact(weight, bias)(x), row.operations)
+
+
+def conv_train(row: ConvRow, threads: int) -> Heat:
+    x, weight, bias = row.random_arrays()
+    dy = (
+        np.random.default_rng(2)
+        .standard_normal((row.batch, row.side, row.side, row.output), np.float32)
+        .transpose(0, 3, 1, 2)
+    )
+    contestants = []
+    for library, counts in (("recurra", [threads]), ("torch", thread_counts(threads))):
+        module, tensor = torch_peers.convolution(x, weight, bias, channels_last=True)
+        forward = functools.partial(
+            accelerate(module) if library == "recurra" else module, tensor.requires_grad_()
+        )
+        calls = {"channels last": torch_peers.with_backward(forward, tensor, module, dy)}
+        contestants += torch_peers.contestants(library, calls, counts, gradients=True)
+    return Heat(row.name, contestants, exact(weight, bias).vjp(x)[1](dy)[0], 3 * row.operations)

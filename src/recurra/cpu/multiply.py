@@ -134,7 +134,7 @@ def multiply(signature: Signature, itemsize: int, vectors: int, shallow: bool) -
         most_span = select(count.equals(height), span, most_span)
     shapes = [height * 16 + span for height, most in spans.items() for span in range(1, most + 1)]
 
-    def multiply_tile(row: Value, height: int, panel: Value, span: int, start: Value, size: Index) -> None:
+    def multiply_tile(row: Value, height: int, panel: Value, span: int, start: Value, size: Value) -> None:
         sources = [rows.source(row + r, itemsize) + start for r in range(height)]
         biases = matrix + (first_panel + panel) * panel_size
         weights = [biases + p * panel_size + (start + 1) * width for p in range(span)]
@@ -151,7 +151,7 @@ def multiply(signature: Signature, itemsize: int, vectors: int, shallow: bool) -
 
         next_panel = biases + select(descending > 0, 0 - panel_size, panel_size)
         following = select_pointer(start + size < depth, weights[0] + size * width, next_panel)
-        fetch_ahead = paced_prefetch(following, width * itemsize, size, row - block, height, block_rows)
+        fetch_ahead = paced_prefetch(following, size * (width * itemsize), block_rows, size, width * itemsize)
         initial = [
             (biases + p * panel_size + column).load(lanes) if shallow else constant(0, element, lanes)
             for p, column in columns
@@ -164,7 +164,7 @@ def multiply(signature: Signature, itemsize: int, vectors: int, shallow: bool) -
             finish,
             # Only the shapes that run at the arithmetic peak repay the time to compile them unrolled.
             1 if height < most_rows - 2 else 2 if shallow else 4,
-            fetch_ahead if span == 1 and not shallow else None,
+            fetch_ahead(row - block, height) if span == 1 and not shallow else None,
         )
 
     row_block = maximum(integer(_ROW_BLOCK_BYTES // itemsize // most_rows) // depth, 4) * most_rows

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from recurra.jit.control import Variable, loop
 from recurra.jit.system import prefetch
 from recurra.jit.targets import Target
-from recurra.jit.values import I8, Index, Pointer, Value, fma, integer
+from recurra.jit.values import I8, Index, Pointer, Value, fma, integer, minimum
 from recurra.runtime.memory import LINE
 
 Sums: TypeAlias = list[list[Value]]  # [row][vector]
@@ -69,17 +69,23 @@ def tile(
 
 
 def paced_prefetch(
-    following: Pointer, step_bytes: int, depth: Index, row: Value, height: int, rows: Value
-) -> Callable[[Value], None]:
-    """An `ahead` by which each tile of `rows` fetches its share of what comes next, at an even pace.
+    following: Pointer, size: Value, rows: Value, depth: Value, step_bytes: int
+) -> Callable[[Value, int], Callable[[Value], None]]:
+    """For the tile at (row, height) of `rows`, an `ahead` that fetches its share of `size` bytes.
 
-    That is `step_bytes` for each of `depth`.
+    The pace is even, so that memory is busy all the time, and at most `step_bytes` for each k.
     """
-    pace = (rows - 1 + height * step_bytes) // rows
-    share = following.cast(I8) + row * depth * step_bytes // rows
+    fraction_bits = 8
+    for_one_row = ((size << fraction_bits) + rows * depth - 1) // (rows * depth)
 
-    def fetch(k: Value) -> None:
-        for line in range(-(-step_bytes // LINE)):
-            prefetch(share + k * pace + line * LINE)
+    def for_tile(row: Value, height: int) -> Callable[[Value], None]:
+        share = following.cast(I8) + (for_one_row * row * depth >> fraction_bits)
+        pace = minimum((for_one_row * height >> fraction_bits) + 1, step_bytes)
 
-    return fetch
+        def fetch(k: Value) -> None:
+            for offset in range(0, step_bytes, LINE):
+                prefetch(share + k * pace + offset)
+
+        return fetch
+
+    return for_tile

@@ -21,7 +21,9 @@ def _sides(padding: Any, kernel: tuple[int, int]) -> tuple[int, int, int, int]:
             raise ValueError(f"padding is {padding!r}; expected a number, (rows, columns) or two pairs")
         return value if isinstance(value, tuple | list) else (value, value)
 
-    top, bottom, left, right = (checks.integer("padding", n, 0, MAX_PADDING) for axis in pair(padding) for n in pair(axis))
+    top, bottom, left, right = (
+        checks.integer("padding", n, 0, MAX_PADDING) for axis in pair(padding) for n in pair(axis)
+    )
     return top, bottom, left, right
 
 
@@ -48,10 +50,17 @@ class ConvDescriptor:
         store("dtype", checks.float_type("dtype", self.dtype))
         options = ("auto", "direct", *TILES.get(self.kernel, ()))
         if not isinstance(self.tile, int | str) or self.tile not in options:
-            raise ValueError(f"tile is {self.tile!r}; expected one of {options} for a kernel of {self.kernel}")
+            raise ValueError(
+                f"tile is {self.tile!r}; expected one of {options} for a kernel of {self.kernel}"
+            )
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
-        rows, columns = (size + sum(pads) - side + 1 for size, pads, side in zip((height, width), self.padding, self.kernel, strict=True))
+        rows, columns = (
+            size + sum(pads) - side + 1
+            for size, pads, side in zip((height, width), self.padding, self.kernel, strict=True)
+        )
         if min(rows, columns) < 1:
-            raise ValueError(f"x is {height} by {width}; expected at least the kernel's {self.kernel}, with padding")
+            raise ValueError(
+                f"x is {height} by {width}; expected at least the kernel's {self.kernel}, with padding"
+            )
         return rows, columns

@@ -56,7 +56,9 @@ class WinogradDescriptor:
             store(field, checks.integer(field, getattr(self, field), 1, checks.MAX_WIDTH))
         for field, expected in (("r", 3), ("alpha", _FORMATS[self.wino_format][1])):
             if getattr(self, field) != expected:
-                raise ValueError(f"{field} is {getattr(self, field)}; expected {expected} for {self.wino_format}")
+                raise ValueError(
+                    f"{field} is {getattr(self, field)}; expected {expected} for {self.wino_format}"
+                )
         for side in ("ic", "oc"):
             whole = getattr(self, side)
             for field in (f"{side}_block", f"{side}2_block"):
@@ -96,7 +98,9 @@ class WinogradDescriptor:
         """The sizes of the axes, and the order in which the format has them."""
         outputs = [self.oc // self.oc_block // self.oc2_block, self.oc2_block, self.oc_block]
         inputs = [self.ic // self.ic_block // self.ic2_block, self.ic2_block, self.ic_block]
-        return [self.alpha**2, *outputs, *inputs], [_AXES.index(axis) for axis in _FORMATS[self.wino_format][0]]
+        return [self.alpha**2, *outputs, *inputs], [
+            _AXES.index(axis) for axis in _FORMATS[self.wino_format][0]
+        ]
 
     def _factors(self, scale: Any, outputs: int) -> _Array:
         """What each output channel's transformed weights are multiplied by, as a column."""
@@ -118,10 +122,14 @@ class WinogradDescriptor:
         """
         weight = checks.real_array("weight", weight)
         if weight.shape[2:] != (3, 3) or len(weight) > self.oc or weight.shape[1] > self.ic:
-            raise ValueError(f"weight has shape {weight.shape}; expected at most ({self.oc}, {self.ic}, 3, 3)")
+            raise ValueError(
+                f"weight has shape {weight.shape}; expected at most ({self.oc}, {self.ic}, 3, 3)"
+            )
         moved = np.zeros((self.alpha**2, self.oc, self.ic))
         both_sides = np.kron(self._g, self._g)
-        moved[:, : len(weight), : weight.shape[1]] = np.tensordot(both_sides, weight.reshape(*weight.shape[:2], 9), (1, 2))
+        moved[:, : len(weight), : weight.shape[1]] = np.tensordot(
+            both_sides, weight.reshape(*weight.shape[:2], 9), (1, 2)
+        )
         moved *= self._factors(scale, len(weight))
         if self.is_int8 and not np.isfinite(moved).all():
             raise ValueError("weight is not finite; expected values that int8 can stand for")
@@ -145,10 +153,20 @@ class WinogradDescriptor:
             raise ValueError(f"buffer has {len(data)} bytes; expected {self.size}")
         values = np.frombuffer(data, np.int8 if self.is_int8 else "<f4", self.alpha**2 * self.oc * self.ic)
         sizes, order = self._blocks()
-        return values.reshape([sizes[axis] for axis in order]).transpose(np.argsort(order)).reshape(-1, self.oc, self.ic)
+        return (
+            values.reshape([sizes[axis] for axis in order])
+            .transpose(np.argsort(order))
+            .reshape(-1, self.oc, self.ic)
+        )
 
     def unpack(self, buffer: Any, scale: Any = None) -> _Array:
         """The float32 [oc, ic, 3, 3] weights that best explain a buffer, given the `scale` that packed it."""
-        moved = self.transformed(buffer) / self._factors(scale, min(np.size(scale), self.oc) if np.size(scale) > 1 else self.oc)
+        moved = self.transformed(buffer) / self._factors(
+            scale, min(np.size(scale), self.oc) if np.size(scale) > 1 else self.oc
+        )
         inverse = np.linalg.pinv(self._g)
-        return np.tensordot(moved, np.kron(inverse, inverse), (0, 1)).reshape(self.oc, self.ic, 3, 3).astype(np.float32)
+        return (
+            np.tensordot(moved, np.kron(inverse, inverse), (0, 1))
+            .reshape(self.oc, self.ic, 3, 3)
+            .astype(np.float32)
+        )

@@ -276,5 +276,3 @@ def minimum(value: Value, bound: Operand) -> Value:
 def maximum(value: Value, bound: Operand) -> Value:
     """A NaN in `value` passes."""
     return select(value < bound, bound, value)
-
-

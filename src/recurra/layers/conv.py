@@ -60,18 +60,26 @@ class Conv2d:
             raise ValueError(f"groups is {groups}; expected a divisor of the {len(weight)} output channels")
         dtype = dtype or ("float64" if weight.dtype.name == "float64" else "float32")
         outputs, inputs, height, width = weight.shape
-        self.descriptor = ConvDescriptor(inputs, outputs // groups, (height, width), padding, groups, dtype, tile)
+        self.descriptor = ConvDescriptor(
+            inputs, outputs // groups, (height, width), padding, groups, dtype, tile
+        )
         self._dtype = np.dtype(self.descriptor.dtype)
         self._last = checks.choice("layout", layout, ("nchw", "nhwc")) == "nhwc"
         self._weight = arrays.read_only_copy(weight, self._dtype)
-        self._activation = activation and checks.choice("activation", activation, ("relu", "leaky_relu", "prelu"))
+        self._activation = activation and checks.choice(
+            "activation", activation, ("relu", "leaky_relu", "prelu")
+        )
         if bias is not None:
-            bias = arrays.read_only_copy(arrays.check_shape("bias", arrays.floats("bias", bias), (outputs,)), self._dtype)
+            bias = arrays.read_only_copy(
+                arrays.check_shape("bias", arrays.floats("bias", bias), (outputs,)), self._dtype
+            )
         self._epilogue = Epilogue(bias, None, self._slopes(slope), activation == "relu")
 
     def _slopes(self, slope: Any) -> Array | None:
         if (slope is not None) != (self._activation == "prelu") and self._activation != "leaky_relu":
-            raise ValueError(f"slope is {slope!r}; expected one for prelu, and none but for that and leaky_relu")
+            raise ValueError(
+                f"slope is {slope!r}; expected one for prelu, and none but for that and leaky_relu"
+            )
         if self._activation in (None, "relu"):
             return None
         given, outputs = arrays.floats("slope", 0.01 if slope is None else slope), len(self._weight)
@@ -116,17 +124,23 @@ class Conv2d:
         d, outputs = self.descriptor, len(self._weight)
         x = self._images_in("x", x, d.inputs * d.groups)
         if residual is not None:
-            residual = self._images_in("residual", residual, outputs, (len(x), outputs, *d.output_size(*x.shape[2:])))
+            residual = self._images_in(
+                "residual", residual, outputs, (len(x), outputs, *d.output_size(*x.shape[2:]))
+            )
         return x, residual
 
     def __call__(self, x: Any, residual: Any = None) -> Array:
         """activation(convolution of x + bias + residual), for a batch of images or for one."""
         images, added = self._checked(x, residual)
         epilogue = self._epilogue if added is None else self._epilogue._replace(residual=added)
-        y = convolution.forward(self.descriptor, images, self._snapshot, epilogue, self._last, get_num_threads())
+        y = convolution.forward(
+            self.descriptor, images, self._snapshot, epilogue, self._last, get_num_threads()
+        )
         return self._images_out(y, np.ndim(x) == 4)
 
-    def vjp(self, x: Any, residual: Any = None) -> tuple[Array, Callable[[Any], tuple[Array, dict[str, Array]]]]:
+    def vjp(
+        self, x: Any, residual: Any = None
+    ) -> tuple[Array, Callable[[Any], tuple[Array, dict[str, Array]]]]:
         """The output, and `backward(dy) -> dx, gradients`.
 
         `gradients` has "weight" and, where they exist, "bias", "residual" and a PReLU's "slope".
@@ -134,7 +148,9 @@ class Conv2d:
         d, last, is_batch = self.descriptor, self._last, np.ndim(x) == 4
         images, added = self._checked(x, residual)
         images = images.copy("K")  # the caller may reuse its array before asking for gradients
-        sums = convolution.forward(d, images, self._weight, Epilogue(self.bias, added), last, get_num_threads())
+        sums = convolution.forward(
+            d, images, self._weight, Epilogue(self.bias, added), last, get_num_threads()
+        )
         slopes = 0 if self._epilogue.slopes is None else self._epilogue.slopes[:, None, None]
 
         def activated(values: Array) -> Array:
@@ -153,7 +169,9 @@ class Conv2d:
                 gradients["residual"] = self._images_out(dsums.copy("K"), is_batch)
             if self._activation == "prelu":
                 each = total(np.minimum(sums, 0) * dy)
-                gradients["slope"] = (each if np.prod(self._slope_shape) > 1 else each.sum()).reshape(self._slope_shape)
+                gradients["slope"] = (each if np.prod(self._slope_shape) > 1 else each.sum()).reshape(
+                    self._slope_shape
+                )
             dx = convolution.input_gradient(d, images.shape, self._weight, dsums, last, get_num_threads())
             return self._images_out(dx, is_batch), gradients
 
@@ -162,12 +180,18 @@ class Conv2d:
     def to_packed(self, wino_format: str | WinogradDescriptor) -> tuple[WinogradDescriptor, Array]:
         """The weights in one of MKL-DNN's float32 Winograd formats, or as a descriptor of your own says."""
         if self.descriptor.groups != 1:
-            raise ValueError(f"groups is {self.descriptor.groups}; expected 1, as the packed formats have none")
+            raise ValueError(
+                f"groups is {self.descriptor.groups}; expected 1, as the packed formats have none"
+            )
         descriptor = wino_format
         if not isinstance(descriptor, WinogradDescriptor):
-            descriptor = WinogradDescriptor.for_channels(descriptor, self.descriptor.inputs, self.descriptor.outputs)
+            descriptor = WinogradDescriptor.for_channels(
+                descriptor, self.descriptor.inputs, self.descriptor.outputs
+            )
         if descriptor.is_int8:
-            raise ValueError(f"wino_format is {descriptor.wino_format!r}, which holds int8; expected a float32 format")
+            raise ValueError(
+                f"wino_format is {descriptor.wino_format!r}, which holds int8; expected a float32 format"
+            )
         return descriptor, descriptor.pack(self._weight)
 
     @classmethod

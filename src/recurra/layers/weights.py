@@ -139,7 +139,9 @@ def checked(descriptor: RNNDescriptor, weights: Mapping[str, Array]) -> dict[str
         hint = "; a layer without it needs input_mode='skip'" * ("weight_ih_l0" in missing)
         raise ValueError(f"weights lacks {', '.join(missing)}{hint}")
     return {
-        name: arrays.read_only_copy(arrays.check_shape(f"weights[{name!r}]", weights[name], shape), descriptor.dtype)
+        name: arrays.read_only_copy(
+            arrays.check_shape(f"weights[{name!r}]", weights[name], shape), descriptor.dtype
+        )
         for name, shape in shapes.items()
     }
 

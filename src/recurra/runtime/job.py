@@ -144,7 +144,9 @@ class Recording:
         self._rounds += [[] for _ in range(self.round + 1 - len(self._rounds))]
         first_argument = len(self._arguments)
         self._arguments += [arguments[name] for name in kernel.names]
-        queues = min(tasks, self.threads, max(1, int(cycles // (_WORTH_A_THREAD * groups))) if phases == 1 else tasks)
+        queues = min(
+            tasks, self.threads, max(1, int(cycles // (_WORTH_A_THREAD * groups))) if phases == 1 else tasks
+        )
         bounds = [tasks * queue // queues for queue in range(queues + 1)]
         each = int(cycles / (tasks * phases * groups))
         for group in range(groups):

@@ -48,7 +48,9 @@ def _dense(images: Array, prefer_last: bool) -> tuple[Array, bool]:
 
 def _strides(d: ConvDescriptor, channels_last: bool) -> Strides:
     taps = d.kernel[0] * d.kernel[1]
-    return Strides(0, d.outputs * d.inputs * taps, d.inputs * taps, *((1, d.inputs) if channels_last else (taps, 1)))
+    return Strides(
+        0, d.outputs * d.inputs * taps, d.inputs * taps, *((1, d.inputs) if channels_last else (taps, 1))
+    )
 
 
 class Epilogue(NamedTuple):
@@ -81,7 +83,9 @@ class Snapshot:
 
 
 @functools.lru_cache(1024)
-def _forward_job(problem: Problem, source: Source, live: Strides | None, threads: int, redo: tuple[int, int] | None) -> tuple[Job, Plan]:
+def _forward_job(
+    problem: Problem, source: Source, live: Strides | None, threads: int, redo: tuple[int, int] | None
+) -> tuple[Job, Plan]:
     """With `redo`, (side, count), the direct job for the tiles in the slot "chosen"."""
     d, recording = problem.descriptor, Recording(threads)
     if redo:
@@ -136,7 +140,12 @@ def _convolve(
     _run(job, problem, numbers, arrays)
     if np.count_nonzero(uneven):
         arrays["chosen"] = np.flatnonzero(uneven)
-        _run(_forward_job(problem, source, live, threads, (chosen.method.side, len(arrays["chosen"])))[0], problem, numbers, arrays)
+        _run(
+            _forward_job(problem, source, live, threads, (chosen.method.side, len(arrays["chosen"])))[0],
+            problem,
+            numbers,
+            arrays,
+        )
     return y
 
 
@@ -144,14 +153,23 @@ def _problem(d: ConvDescriptor, x: Array) -> Problem:
     return Problem(d, len(x), *d.output_size(*x.shape[2:]))
 
 
-def forward(d: ConvDescriptor, x: Array, weights: Snapshot | Array, epilogue: Epilogue, channels_last: bool, threads: int) -> Array:
+def forward(
+    d: ConvDescriptor,
+    x: Array,
+    weights: Snapshot | Array,
+    epilogue: Epilogue,
+    channels_last: bool,
+    threads: int,
+) -> Array:
     """`weights` is a snapshot, or a live [outputs, inputs, height, width] array."""
     if isinstance(weights, Snapshot):
         given: Snapshot | tuple[Array, Strides] = weights
     else:
         array, last = _dense(weights, False)
         given = array, _strides(d, last)
-    return _convolve(_problem(d, x), x, (d.padding[0][0], d.padding[1][0]), given, epilogue, channels_last, threads)
+    return _convolve(
+        _problem(d, x), x, (d.padding[0][0], d.padding[1][0]), given, epilogue, channels_last, threads
+    )
 
 
 @functools.lru_cache(256)
@@ -159,7 +177,9 @@ def _swapped(d: ConvDescriptor) -> ConvDescriptor:
     return dataclasses.replace(d, inputs=d.outputs, outputs=d.inputs)
 
 
-def input_gradient(d: ConvDescriptor, shape: tuple[int, ...], weight: Array, dy: Array, channels_last: bool, threads: int) -> Array:
+def input_gradient(
+    d: ConvDescriptor, shape: tuple[int, ...], weight: Array, dy: Array, channels_last: bool, threads: int
+) -> Array:
     """The gradient for inputs of `shape`: a convolution of `dy`, with the padding that the forward one lacked."""
     weight, last = _dense(weight, False)
     top, left = (side - 1 - before for side, (before, _) in zip(d.kernel, d.padding, strict=True))
@@ -180,14 +200,23 @@ def weight_gradient(d: ConvDescriptor, x: Array, dy: Array, channels_last: bool,
     result = empty_images((d.groups * d.outputs, d.inputs, *d.kernel), x.dtype, channels_last)
     if not dy.size:
         return np.zeros_like(result)
-    job, chosen = _gradient_job(problem, Source(*x.shape[2:], d.padding[0][0], d.padding[1][0], x_last, y_last), channels_last, threads)
+    job, chosen = _gradient_job(
+        problem,
+        Source(*x.shape[2:], d.padding[0][0], d.padding[1][0], x_last, y_last),
+        channels_last,
+        threads,
+    )
     exposure = np.zeros(d.groups * chosen.shares * chosen.splits, x.dtype)
     _run(job, problem, {}, {"x": x, "y": dy, "weights": result, "exposure": exposure})
     if chosen.method.winograd:
         # Where dy is 0 beside a huge input, the exact products vanish but Winograd's rounding errors stay.
         sample = result.ravel("K")[:: 1 + 2 * (result.size >> 15) * 5]
         with np.errstate(all="ignore"):
-            is_sound = exposure.sum() <= _EXPOSURE * np.square(sample, dtype=np.float64).mean() * result.size < np.inf
+            is_sound = (
+                exposure.sum()
+                <= _EXPOSURE * np.square(sample, dtype=np.float64).mean() * result.size
+                < np.inf
+            )
         if not is_sound:
             return weight_gradient(dataclasses.replace(d, tile="direct"), x, dy, channels_last, threads)
     return result

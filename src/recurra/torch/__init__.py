@@ -5,9 +5,21 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("recurra.torch needs PyTorch: install recurra's `torch` extra") from error
 
+from recurra.torch.conv import Conv2d
 from recurra.torch.convert import accelerate, freeze, restore
 from recurra.torch.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 
 torch._dynamo.config.allow_rnn = True  # or Dynamo refuses every nn.LSTM instance, ours included
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "accelerate", "freeze", "restore"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Conv2d",
+    "GRUCell",
+    "LSTMCell",
+    "RNNCell",
+    "accelerate",
+    "freeze",
+    "restore",
+]

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
 from recurra.runtime import machine
+from recurra.runtime.memory import Array
 
 log = logging.getLogger("recurra")
 TYPES = {torch.float32: "float32", torch.float64: "float64"}
@@ -19,6 +20,10 @@ FROZEN = "this model is frozen for inference; to train it, call recurra.torch.re
 
 
 is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def to_array(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True) if tensor.requires_grad or tensor.is_neg() else tensor.numpy()
 
 
 def threads() -> int:
@@ -111,12 +116,15 @@ def differentiate_slowly(
 
 
 class Frozen:
-    """A frozen module's packed weights. A copy starts empty, and packs again on first use."""
+    """A frozen module's packed weights, and the modules folded into them. A copy packs again on first use."""
 
     packed: Any = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Frozen, ()
+    def __init__(self, followers: tuple[nn.Module, ...] = ()) -> None:
+        self.followers = followers
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"followers": self.followers}
 
 
 class _NoGradient(torch.autograd.Function):
@@ -142,6 +150,11 @@ class Accelerated(nn.Module):
     stands_for: ClassVar[type[nn.Module]]
     _frozen: Frozen | None = None
 
+    @staticmethod
+    def gains(module: Any) -> bool:
+        """Whether `accelerate` should convert this module of torch.nn's class."""
+        return True
+
     def needs_recurra(self) -> bool:
         """Whether it computes something that torch.nn's class cannot."""
         return False
@@ -165,7 +178,7 @@ class Accelerated(nn.Module):
 
     def _repack(self) -> None:
         if self._frozen:
-            self._frozen = Frozen()
+            self._frozen.packed = None
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         self._repack()
@@ -198,7 +211,8 @@ def _new_converted(original: Any) -> nn.Module:
     return object.__new__(accelerated_class(original))
 
 
-def _ours(theirs: type[nn.Module]) -> type[Accelerated] | None:
+@functools.cache
+def counterpart(theirs: Any) -> type[Accelerated] | None:
     subclasses, found = Accelerated.__subclasses__(), None
     while subclasses and not found:
         candidate = subclasses.pop()
@@ -211,7 +225,7 @@ def _ours(theirs: type[nn.Module]) -> type[Accelerated] | None:
 @functools.cache
 def accelerated_class(theirs: Any) -> type[nn.Module]:
     """The class that a module of this one takes; itself if there is nothing to convert."""
-    ours = _ours(theirs)
+    ours = counterpart(theirs)
     if ours is None or issubclass(theirs, Accelerated):
         return theirs
     if theirs is ours.stands_for:

@@ -17,7 +17,7 @@ from recurra.runtime.memory import Array
 from recurra.runtime.openmp import default_team
 from recurra.stack.engine import Engine, Run, engine_for
 from recurra.stack.gradients import gradients
-from recurra.torch.base import TYPES, threads
+from recurra.torch.base import TYPES, threads, to_array
 
 
 class Spec(NamedTuple):
@@ -51,10 +51,6 @@ class Tables(NamedTuple):
 @functools.lru_cache(256)
 def engine_of(network: str, dtype: torch.dtype) -> Engine:
     return engine_for(from_fields({**json.loads(network), "dtype": TYPES.get(dtype, "float32")}))
-
-
-def to_array(tensor: Tensor) -> Array:
-    return tensor.numpy(force=True) if tensor.requires_grad or tensor.is_neg() else tensor.numpy()
 
 
 def make_call(engine: Engine, spec: Spec, values: Sequence[Array], tables: Tables) -> Call:

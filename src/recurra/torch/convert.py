@@ -4,7 +4,16 @@ from typing import TypeVar
 
 from torch import nn
 
-from recurra.torch.base import FROZEN, Accelerated, Frozen, accelerated_class, change_class, plain_class
+from recurra.torch.base import (
+    FROZEN,
+    Accelerated,
+    Frozen,
+    accelerated_class,
+    change_class,
+    counterpart,
+    plain_class,
+)
+from recurra.torch.folding import fold_into_convolutions
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,7 +32,7 @@ class _RefusesTraining:
 
 
 def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
-    """Run the model's recurrent layers on recurra, in training and inference. In place; returns the model.
+    """Run the model's recurrent layers, and the convolutions that gain, on recurra. In place; returns it.
 
     Parameters stay the same objects and stay live. With `recompute`, training keeps far less in memory
     and runs each layer forward twice.
@@ -35,8 +44,9 @@ def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}; expected a torch.nn.Module")
     for module in model.modules():
-        change_class(module, accelerated_class)
-        if recompute is not None and isinstance(module, Accelerated):
+        if (ours := counterpart(type(module))) and ours.gains(module):
+            change_class(module, accelerated_class)
+        if recompute is not None and hasattr(module, "recompute") and isinstance(module, Accelerated):
             vars(module)["recompute"] = recompute
     return model
 
@@ -44,16 +54,19 @@ def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
 def freeze(model: Model) -> Model:
     """`accelerate` for inference only: layers pack a snapshot of their weights, once.
 
-    The model goes into evaluation mode and its parameters stop requiring gradients.
+    The model goes into evaluation mode and its parameters stop requiring gradients. A batch norm or an
+    activation that is a convolution's only consumer is folded into it.
     """
     accelerate(model).eval()
     if not isinstance(model.train, _RefusesTraining):
         vars(model)["train"] = _RefusesTraining(model)
     model.requires_grad_(False)
-    for module in model.modules():
-        if isinstance(module, Accelerated):
-            module._frozen = Frozen()
-            module.pack()
+    layers = [module for module in model.modules() if isinstance(module, Accelerated)]
+    for layer in layers:
+        layer._frozen = layer._frozen or Frozen()
+    fold_into_convolutions(model)
+    for layer in layers:
+        layer.pack()
     return model
 
 

@@ -120,9 +120,7 @@ class _Recurrent(base.Accelerated):
         if self._frozen and not base.without_kernel(*weights):
             engine = bridge.engine_of(network, weights[0].dtype)
             bridge.check_weights(engine, weights)
-            copies = {
-                name: bridge.to_array(weight).copy() for name, weight in zip(names, weights, strict=True)
-            }
+            copies = {name: base.to_array(weight).copy() for name, weight in zip(names, weights, strict=True)}
             self._frozen.packed = weights[0].dtype, Snapshot(engine, copies, default_team(), base.threads())
 
     def _take_shortcut(self, form: str, x: Any, hx: Any) -> list[Tensor] | None:

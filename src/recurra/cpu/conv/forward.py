@@ -1,17 +1,13 @@
 """The convolution kernel. A block of tiles goes through every step while it stays in cache."""
 
-from collections.abc import Callable
-
 from recurra.cpu.conv.method import Method, transform
 from recurra.cpu.conv.strips import Images, Strip
 from recurra.cpu.conv.tiles import Run, Tiles, output_strip
 from recurra.cpu.conv.weights import slab_stride, transform_slab
-from recurra.cpu.tile import paced_prefetch
 from recurra.descriptors.transforms import transforms
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, loop, when
 from recurra.jit.shuffles import lane_sums
-from recurra.jit.system import prefetch
 from recurra.jit.values import (
     I8,
     I32,
@@ -43,7 +39,9 @@ class _Convolution(Tiles):
         """
         (height, width), side, taps = self.method.window, self.method.side, self.method.kernel[0]
         rows = [
-            lane_sums(self.energies(self.strip, offset * side, self.inputs, row, width)).slice(0, _PIXEL_LANES)
+            lane_sums(self.energies(self.strip, offset * side, self.inputs, row, width)).slice(
+                0, _PIXEL_LANES
+            )
             for row in range(height)
         ]
         total = lane_sums([sum(rows[1:], rows[0])]).shuffle([0] * _PIXEL_LANES)
@@ -57,63 +55,77 @@ class _Convolution(Tiles):
         return verdict.all()
 
     def product_at(self, position: Index, row: Index) -> Pointer:
-        return self.scratch("m") + self.task.integer("m_position") * position + self.task.integer("m_row") * row
+        return (
+            self.scratch("m") + self.task.integer("m_position") * position + self.task.integer("m_row") * row
+        )
 
     def multiply_chunk(self, rows: Value, first: Value, count: Value) -> None:
         task, method, width = self.task, self.method, self.width
         depth = self.inputs * (1 if method.winograd else method.taps)
         panels, slab = (count + (width - 1)) // width, task.integer("slab")
+        v_position = task.integer("v_position")
         number = self.group * task.integer("panels") + first // width
         spatial = task.pointer("packed", self.element) + number * self.inputs * (method.taps * width)
         for start in loop(0, depth, slab):
             size = minimum(depth - start, slab)
             inputs, panel_stride = self.transformed(0, start), size * width
             if not method.winograd:
-                inputs, weights, panel_stride = self.scratch("v") + start, spatial + start * width, depth * width
+                inputs, weights, panel_stride = (
+                    self.scratch("v") + start,
+                    spatial + start * width,
+                    depth * width,
+                )
             elif self.on_the_fly:  # reads a quarter of the bytes, which pays when tiles are few
                 weights = self.scratch("u")
                 transform_slab(method, spatial, self.inputs, panels, start, size, weights)
             else:
                 chunks = (self.outputs + task.integer("chunk") - 1) // task.integer("chunk")
-                index = (self.group * chunks + first // task.integer("chunk")) * ((depth + slab - 1) // slab) + start // slab
+                index = (self.group * chunks + first // task.integer("chunk")) * (
+                    (depth + slab - 1) // slab
+                ) + start // slab
                 weights = task.pointer("slabs", self.element) + index * task.integer("slab_size")
             for position in loop(method.positions):
-                left = inputs + position * task.integer("v_position")
+                left = inputs + position * v_position
                 for panel in loop(panels):
-                    right = weights + (position * slab_stride(method, width, panels, size) + panel * panel_stride)
+                    right = weights + (
+                        position * slab_stride(method, width, panels, size) + panel * panel_stride
+                    )
                     result = self.product_at(position, 0) + panel * width
-                    self._multiply_panel(rows, size, left, right, right + panel_stride, result, start > 0)
-
-    def _multiply_panel(self, rows: Value, depth: Value, left: Pointer, right: Pointer, following: Pointer, result: Pointer, adds: Value) -> None:
-        def ahead(row: Value, height: int) -> Callable[[Value], None]:
-            if self.on_the_fly:  # the weights are near; it is the inputs that come from afar
-                upcoming = left + self.task.integer("v_position") + row * self.task.integer("v_row")
-                return lambda k: prefetch(upcoming + k * (height + 1))
-            return paced_prefetch(following, self.width * self.method.itemsize, depth, row, height, rows)
-
-        self.multiply(
-            rows,
-            depth,
-            lambda row, k: left + row * self.task.integer("v_row") + k,
-            lambda k: right + k * self.width,
-            lambda row: result + row * self.task.integer("m_row"),
-            adds,
-            ahead,
-        )
+                    # What comes from afar is the next panel or, if weights are made here, the next inputs.
+                    following = (
+                        (left + v_position, v_position)
+                        if self.on_the_fly
+                        else (right + panel_stride, size * width)
+                    )
+                    self.multiply(
+                        rows, size, left, task.integer("v_row"), right, result, task.integer("m_row"), start,
+                        following[0], following[1] * method.itemsize,
+                    )  # fmt: skip
 
     def transform_outputs(self, index: Value, offset: Value, channel: Value, bias: Value) -> None:
         method, side = self.method, self.method.side
-        result, source = Strip(self.results.at(channel, 0, offset * side), self.results.shape), self.product_at(0, index * method.rows) + channel
+        result, source = (
+            Strip(self.results.at(channel, 0, offset * side), self.results.shape),
+            self.product_at(0, index * method.rows) + channel,
+        )
 
         def store(row: int, pixel: int, value: Value) -> None:
             result.at(0, row, pixel).store(value + bias)
 
         if method.winograd:
             matrix, stride = transforms(side, method.kernel[0]).outputs, self.task.integer("m_position")
-            transform(matrix, lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes), store)
+            transform(
+                matrix,
+                lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes),
+                store,
+            )
         else:
             for pixel in range(method.rows):
-                store(pixel // side, pixel % side, (source + pixel * self.task.integer("m_row")).load(self.lanes))
+                store(
+                    pixel // side,
+                    pixel % side,
+                    (source + pixel * self.task.integer("m_row")).load(self.lanes),
+                )
 
     def finish(self, value: Value, offset: Value, channel: Value, count: Index | None) -> Value:
         residual, slopes = (self.task.pointer(name, self.element) for name in ("residual", "slopes"))

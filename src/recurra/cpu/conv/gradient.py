@@ -3,8 +3,6 @@
 Each share of the tiles has its own sums, and the shares depend on the shape alone.
 """
 
-from collections.abc import Callable
-
 from recurra.cpu.conv.method import Method, transform
 from recurra.cpu.conv.strips import Images, Strip
 from recurra.cpu.conv.tiles import Run, Tiles, output_strip, transform_into
@@ -12,8 +10,7 @@ from recurra.descriptors.transforms import transforms, transposed
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, loop
 from recurra.jit.shuffles import lane_sums
-from recurra.jit.system import prefetch
-from recurra.jit.values import Index, Pointer, Value, constant, integer, minimum, select
+from recurra.jit.values import I64, Index, Pointer, Value, constant, minimum, select
 from recurra.runtime.job import Task
 
 
@@ -43,32 +40,33 @@ class _Gradient(Tiles):
 
     def energy(self, strip: Strip, offset: Value, channels: Value, pixels: int) -> Value:
         corner = offset * self.method.side
-        first, *others = (e for row in range(strip.shape.rows) for e in self.energies(strip, corner, channels, row, pixels))
+        first, *others = (
+            e for row in range(strip.shape.rows) for e in self.energies(strip, corner, channels, row, pixels)
+        )
         return lane_sums([sum(others, first)])
 
     def accumulate(self, rows: Value, channel: Value, sums: Pointer, adds: Value) -> None:
         """Add to one panel's sums."""
         task, method, width = self.task, self.method, self.width
-        slab, v_row = task.integer("slab"), task.integer("v_row")
+        slab, v_row, v_position = (task.integer(name) for name in ("slab", "v_row", "v_position"))
         for start in loop(0, self.depth, slab):
             size = minimum(self.depth - start, slab)
             inputs = self.transformed(0, start) if method.winograd else self.scratch("v") + start
             for position in loop(method.positions):
-                left = inputs + position * task.integer("v_position")
+                left = inputs + position * v_position
                 right = self.moved(channel, 0) + position * task.integer("z_position")
-                result = self.scratch("m") + position * task.integer("m_position") if method.winograd else sums + start * width
-                self._multiply_panel(size, rows, left, right, result, integer(0) > 0 if method.winograd else adds, v_row)
+                result = (
+                    self.scratch("m") + position * task.integer("m_position")
+                    if method.winograd
+                    else sums + start * width
+                )
+                self.multiply(
+                    size, rows, left, v_row, right, result, width, 0 if method.winograd else adds.to(I64),
+                    left + v_position, v_position * (method.itemsize * method.winograd),
+                )  # fmt: skip
             if method.winograd:
                 for offset in loop(0, size * width, self.lanes):
                     self._transform_back(self.scratch("m") + offset, sums + (start * width + offset), adds)
-
-    def _multiply_panel(self, size: Value, rows: Value, left: Pointer, right: Pointer, result: Pointer, adds: Value, v_row: Value) -> None:
-        def ahead(row: Value, height: int) -> Callable[[Value], None]:
-            return lambda k: prefetch(left + self.task.integer("v_position") + row + k * v_row)
-
-        self.multiply(
-            size, rows, lambda row, k: left + k * v_row + row, lambda k: right + k * self.width, lambda row: result + row * self.width, adds, ahead
-        )
 
     def _transform_back(self, source: Pointer, result: Pointer, adds: Value) -> None:
         method, stride = self.method, self.task.integer("m_position")
@@ -78,7 +76,11 @@ class _Gradient(Tiles):
             home.store(select(adds, value + home.load(self.lanes), value))
 
         matrix = transposed(transforms(method.side, method.kernel[0]).weights)
-        transform(matrix, lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes), store)
+        transform(
+            matrix,
+            lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes),
+            store,
+        )
 
 
 def weight_gradient(signature: Signature, method: Method, x_last: bool, y_last: bool) -> None:
@@ -101,6 +103,11 @@ def weight_gradient(signature: Signature, method: Method, x_last: bool, y_last: 
                     of_inputs = tiles.energy(tiles.strip, offset, tiles.inputs, method.window[1])
                     exposure.add(of_inputs * tiles.energy(tiles.gradients, offset, end - first, method.side))
         for channel in loop(0, end - first, tiles.width):
-            tiles.accumulate(count * method.rows, channel, sums + channel // tiles.width * panel_size, blocks_done.get() > 0)
+            tiles.accumulate(
+                count * method.rows,
+                channel,
+                sums + channel // tiles.width * panel_size,
+                blocks_done.get() > 0,
+            )
         blocks_done.add(1)
     task.pointer("exposure", tiles.element)[task.index] = exposure.get()

@@ -47,7 +47,13 @@ def _weighted_sum(terms: Sequence[tuple[Fraction, Value]]) -> Value:
     (factor, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * float(factor)
     for factor, value in others:
-        total = total + value if factor == 1 else total - value if factor == -1 else fma(value, float(factor), total)
+        total = (
+            total + value
+            if factor == 1
+            else total - value
+            if factor == -1
+            else fma(value, float(factor), total)
+        )
     return total
 
 
@@ -59,7 +65,9 @@ def _apply(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     """matrix @ values. The rows, or the columns, for the points p and -p differ only in signs."""
     columns = list(zip(*matrix, strict=True))
     if len(matrix) < len(values):
-        terms: list[list[tuple[Fraction, Value]]] = [[(row[0], values[0]), (row[-1], values[-1])] for row in matrix]
+        terms: list[list[tuple[Fraction, Value]]] = [
+            [(row[0], values[0]), (row[-1], values[-1])] for row in matrix
+        ]
         for index in range(1, len(values) - 1, 2):
             assert _mirrors(columns[index], columns[index + 1])
             total, difference = values[index] + values[index + 1], values[index] - values[index + 1]
@@ -77,7 +85,9 @@ def _apply(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     return [*results, _weighted_sum(list(zip(matrix[-1], values, strict=True)))]
 
 
-def transform(matrix: Matrix, load: Callable[[int, int], Value], store: Callable[[int, int, Value], None]) -> None:
+def transform(
+    matrix: Matrix, load: Callable[[int, int], Value], store: Callable[[int, int, Value], None]
+) -> None:
     """matrix @ square @ matrix.T, on a square of vectors."""
     side = range(len(matrix[0]))
     columns = [_apply(matrix, [load(row, column) for row in side]) for column in side]

@@ -11,14 +11,14 @@ from recurra.jit import targets
 from recurra.runtime.job import LONGEST_TASK
 from recurra.runtime.memory import round_up
 
-E=lambda n,d: int(os.environ.get(n,d))
+E = lambda n, d: int(os.environ.get(n, d))
 
 _MEMORY_BYTES = 5  # a cycle: in a network, a layer's weights have left the cache since its last call
-_BLOCK_BYTES = E("BB",256) << 10  # of transformed inputs and products
-_CHUNK = E("CH",64)  # output channels whose products are held at once
-_SLAB = E("SL",512)  # input channels in one sum
-_FLY_SLAB_BYTES = E("FS",160) << 10  # of weights that are transformed just before their use
-_GRADIENT_SLAB = E("GS",48)
+_BLOCK_BYTES = E("BB", 256) << 10  # of transformed inputs and products
+_CHUNK = E("CH", 64)  # output channels whose products are held at once
+_SLAB = E("SL", 512)  # input channels in one sum
+_FLY_SLAB_BYTES = E("FS", 160) << 10  # of weights that are transformed just before their use
+_GRADIENT_SLAB = E("GS", 48)
 _PARTIAL_SUM_BYTES = 16 << 20
 _MOST_SHARES = 32
 _WORTH_A_THREAD = 20_000  # cycles
@@ -58,7 +58,9 @@ class Plan(NamedTuple):
 
 def method_for(d: ConvDescriptor, winograd: bool, side: int) -> Method:
     itemsize = 4 if d.dtype == "float32" else 8
-    return Method(winograd, side, d.kernel, itemsize, Panels.of(1, d.outputs, itemsize, targets.current()).vectors)
+    return Method(
+        winograd, side, d.kernel, itemsize, Panels.of(1, d.outputs, itemsize, targets.current()).vectors
+    )
 
 
 def panel_width(method: Method) -> int:
@@ -84,7 +86,10 @@ def _weight_vectors(d: ConvDescriptor, method: Method) -> int:
 
 def _cycles(problem: Problem, method: Method, on_the_fly: bool, live: bool) -> float:
     d, vector_bytes = problem.descriptor, targets.current().vector_bytes
-    arithmetic, weights = problem.tiles(method.side) * sum(_tile_cycles(d, method)), _weight_vectors(d, method)
+    arithmetic, weights = (
+        problem.tiles(method.side) * sum(_tile_cycles(d, method)),
+        _weight_vectors(d, method),
+    )
     is_stored = method.winograd and not on_the_fly
     reading = weights * (method.positions if is_stored else method.taps) * vector_bytes / _MEMORY_BYTES
     if on_the_fly:
@@ -107,7 +112,8 @@ def _methods(problem: Problem) -> list[Method]:
 
 def forward(problem: Problem, live: bool, threads: int) -> Plan:
     options = [(method, fly) for method in _methods(problem) for fly in (False, True)[: 1 + method.winograd]]
-    if "FLY" in os.environ: options=[o for o in options if o[1]==E("FLY",0)]
+    if "FLY" in os.environ:
+        options = [o for o in options if o[1] == E("FLY", 0)]
     method, on_the_fly = min(options, key=lambda option: _cycles(problem, *option, live))
     return split(problem, method, on_the_fly, problem.tiles(method.side), threads)
 
@@ -116,13 +122,13 @@ def split(problem: Problem, method: Method, on_the_fly: bool, tiles: int, thread
     d, width, height = problem.descriptor, panel_width(method), tile_rows(targets.current(), method.vectors)
     chunk, slab = min(round_up(d.outputs, width), round_up(_CHUNK, width)), min(_SLAB, method.depth(d.inputs))
     if on_the_fly:
-        chunk, block = width*E("FC",1), _fly_block(method)
-        slab = max(32, _FLY_SLAB_BYTES // (method.positions * chunk * method.itemsize) // 16 * 16)
+        chunk, block = width * E("FC", 1), _fly_block(method)
+        slab = E("FS", 64)
     else:
         # Large weights come from afar for each block, so a block must have rows enough to hide that.
         row_bytes = method.positions * (method.depth(d.inputs) + chunk) * method.itemsize
-        is_heavy = method.positions * method.depth(d.inputs) * d.outputs * method.itemsize > E("HV",1) << 20
-        rows = max(_BLOCK_BYTES // row_bytes // height, E("HR",8) if is_heavy else E("LR",2)) * height
+        is_heavy = method.positions * method.depth(d.inputs) * d.outputs * method.itemsize > E("HV", 1) << 20
+        rows = max(_BLOCK_BYTES // row_bytes // height, E("HR", 8) if is_heavy else E("LR", 2)) * height
         block = max(1, min(rows, 48 * height) // method.rows)
     inputs, rest = _tile_cycles(d, method)
     reading = _weight_vectors(d, method) * (method.positions if method.winograd else method.taps) * 2.5
@@ -137,13 +143,14 @@ def split(problem: Problem, method: Method, on_the_fly: bool, tiles: int, thread
     splits = min(range(1, min(each, chunks) + 1), key=duration)
     lanes = max(1, each // splits)
     # Several shares for each thread let the quicker ones take over, but not at the cost of whole blocks.
-    turns = max(1, min(8 * (threads > 1), tiles // (lanes * block * 4)), int(cycles // (LONGEST_TASK * threads)))
+    turns = max(
+        1, min(8 * (threads > 1), tiles // (lanes * block * 4)), int(cycles // (LONGEST_TASK * threads))
+    )
     shares = min(tiles, lanes * min(turns, -(-tiles // (lanes * block))))
     unit = height if method.winograd and tiles >= 16 * height * shares else 1
     own = -(-tiles // shares)
-    block = min(block, round_up(-(-own // -(-own // block)), height)) if own > block else min(block, round_up(own, unit))
-    if not on_the_fly and block < own <= block + height:
-        block = round_up(own, unit)
+    blocks = max(1, (own + block * 3 // 4) // block)  # a little over is better than a small block more
+    block = round_up(-(-own // blocks), height if blocks > 1 and method.winograd else unit)
     return Plan(method, on_the_fly, chunk, slab, block, unit, shares, splits, cycles)
 
 
@@ -158,12 +165,25 @@ def gradient(problem: Problem, threads: int) -> Plan:
     method = min(_methods(problem), key=cost)
     tiles, width = problem.tiles(method.side), panel_width(method)
     row_bytes = method.positions * (method.depth(d.inputs) + d.outputs) * method.itemsize
-    block = max(1, min(max(E("GB",48), _BLOCK_BYTES // row_bytes), 256) // method.rows)
+    block = max(1, min(max(E("GB", 48), _BLOCK_BYTES // row_bytes), 256) // method.rows)
     weight_bytes = d.groups * d.inputs * round_up(d.outputs, width) * method.taps * method.itemsize
     most = max(1, min(_MOST_SHARES, tiles // (2 * block), _PARTIAL_SUM_BYTES // weight_bytes))
     shares = 1 << most.bit_length() - 1
     own = -(-tiles // shares)
     block = -(-own // -(-own // block))
     threads = max(1, min(threads, int(cost(method) // _WORTH_A_THREAD)))
-    splits = min(-(-d.outputs // width), max(-(-threads // (shares * d.groups)), int(cost(method) // (50 * LONGEST_TASK * shares * d.groups))))
-    return Plan(method, False, width, min(_GRADIENT_SLAB, method.depth(d.inputs)), block, 1, shares, splits, cost(method))
+    splits = min(
+        -(-d.outputs // width),
+        max(-(-threads // (shares * d.groups)), int(cost(method) // (50 * LONGEST_TASK * shares * d.groups))),
+    )
+    return Plan(
+        method,
+        False,
+        width,
+        min(_GRADIENT_SLAB, method.depth(d.inputs)),
+        block,
+        1,
+        shares,
+        splits,
+        cost(method),
+    )

@@ -7,6 +7,7 @@ from recurra.cpu.conv.forward import convolution
 from recurra.cpu.conv.gradient import weight_gradient
 from recurra.cpu.conv.method import Method
 from recurra.cpu.conv.plan import Plan, Problem, panel_width
+from recurra.cpu.conv.product import panel_product
 from recurra.cpu.conv.strips import image_arguments
 from recurra.cpu.conv.tiles import input_strip, output_strip
 from recurra.descriptors.conv import ConvDescriptor
@@ -38,7 +39,13 @@ class Strides(NamedTuple):
 
     def backward(self, taps: int) -> "Strides":
         """The weights that take the outputs' gradient to the inputs': flipped, with the channels swapped."""
-        return Strides((taps - 1) * self.tap_stride, self.group_stride, self.input_stride, self.output_stride, -self.tap_stride)
+        return Strides(
+            (taps - 1) * self.tap_stride,
+            self.group_stride,
+            self.input_stride,
+            self.output_stride,
+            -self.tap_stride,
+        )
 
 
 def _sizes(d: ConvDescriptor, method: Method) -> dict[str, int]:
@@ -49,12 +56,24 @@ def packed_bytes(d: ConvDescriptor, method: Method) -> int:
     return d.groups * round_up(d.outputs, panel_width(method)) * d.inputs * method.taps * method.itemsize
 
 
-def move_weights(recording: Recording, d: ConvDescriptor, method: Method, array: int, strides: Strides, packed: int, shares: int = 0) -> None:
+def move_weights(
+    recording: Recording,
+    d: ConvDescriptor,
+    method: Method,
+    array: int,
+    strides: Strides,
+    packed: int,
+    shares: int = 0,
+) -> None:
     """Gather `array` into panels or, given `shares`, scatter the sum of that many sets of panels to it."""
     size, sizes = packed_bytes(d, method), _sizes(d, method)
-    arguments = sizes | strides._asdict() | {"array": array + strides.start * method.itemsize, "packed": packed}
+    arguments = (
+        sizes | strides._asdict() | {"array": array + strides.start * method.itemsize, "packed": packed}
+    )
     arguments |= {"shares": shares, "share_size": size // method.itemsize}
-    compiled = kernel(weights.scatter_sums if shares else weights.gather, method._replace(winograd=False, side=1))
+    compiled = kernel(
+        weights.scatter_sums if shares else weights.gather, method._replace(winograd=False, side=1)
+    )
     recording.add(compiled, arguments, cycles=size / 4, tasks=d.groups * sizes["panels"])
     recording.next_round()
 
@@ -67,14 +86,22 @@ def _slab_size(plan: Plan) -> int:
 
 
 def slabs_bytes(d: ConvDescriptor, plan: Plan) -> int:
-    return d.groups * -(-d.outputs // plan.chunk) * -(-d.inputs // plan.slab) * _slab_size(plan) * plan.method.itemsize
+    return (
+        d.groups
+        * -(-d.outputs // plan.chunk)
+        * -(-d.inputs // plan.slab)
+        * _slab_size(plan)
+        * plan.method.itemsize
+    )
 
 
 def transform_weights(recording: Recording, d: ConvDescriptor, plan: Plan, packed: int, slabs: int) -> None:
     arguments = _sizes(d, plan.method) | {"packed": packed, "slabs": slabs, "slab_size": _slab_size(plan)}
     arguments |= {"chunk": plan.chunk, "slab": plan.slab}
     tasks = d.groups * -(-d.outputs // plan.chunk)
-    recording.add(kernel(weights.transform_all, plan.method), arguments, cycles=slabs_bytes(d, plan) / 12, tasks=tasks)
+    recording.add(
+        kernel(weights.transform_all, plan.method), arguments, cycles=slabs_bytes(d, plan) / 12, tasks=tasks
+    )
     recording.next_round()
 
 
@@ -84,12 +111,19 @@ def _odd_lines(elements: int, itemsize: int) -> int:
 
 
 def _arguments(
-    recording: Recording, problem: Problem, source: Source, plan: Plan, outputs_held: int, buffers: dict[str, int]
+    recording: Recording,
+    problem: Problem,
+    source: Source,
+    plan: Plan,
+    outputs_held: int,
+    buffers: dict[str, int],
 ) -> dict[str, int]:
     """What both kernels take. `buffers` are the sizes of a thread's other scratch."""
     d, method, itemsize = problem.descriptor, plan.method, plan.method.itemsize
     lanes, rows = targets.current().lanes(itemsize), plan.block * method.rows
-    v_row = padded_stride(round_up(plan.slab, lanes) if method.winograd else method.depth(d.inputs) + lanes, itemsize)
+    v_row = padded_stride(
+        round_up(plan.slab, lanes) if method.winograd else method.depth(d.inputs) + lanes, itemsize
+    )
     v_position = _odd_lines(rows * v_row, itemsize)
     buffers = buffers | {
         "strip": input_strip(method, lanes).size(d.inputs),
@@ -120,21 +154,30 @@ def _arguments(
     }
 
 
-def convolve(recording: Recording, problem: Problem, source: Source, plan: Plan, given: dict[str, int]) -> None:
+def convolve(
+    recording: Recording, problem: Problem, source: Source, plan: Plan, given: dict[str, int]
+) -> None:
     """`given` has the weights, "packed" and "slabs", and may choose tiles, with "chosen" and "tiles"."""
     method = plan.method
     m_row = padded_stride(plan.chunk, method.itemsize) if plan.chunk * method.itemsize > 256 else plan.chunk
     m_position = _odd_lines(plan.block * method.rows * m_row, method.itemsize)
     buffers = {"m": m_position * method.positions, "u": _slab_size(plan) * plan.on_the_fly}
     arguments = _arguments(recording, problem, source, plan, plan.chunk, buffers) | given
-    arguments |= {name: recording.slot(name) for name in ("bias", "residual", "slopes", "relu", "uneven", "evenness")}
+    arguments |= {
+        name: recording.slot(name) for name in ("bias", "residual", "slopes", "relu", "uneven", "evenness")
+    }
     arguments |= {"m_row": m_row, "m_position": m_position, "slab_size": _slab_size(plan)}
+    arguments["product"] = kernel(panel_product, method.itemsize, method.vectors, False).address
     compiled = kernel(convolution, method, source.x_last, source.y_last, plan.on_the_fly)
-    recording.add(compiled, arguments, cycles=plan.cycles, tasks=problem.descriptor.groups * plan.shares * plan.splits)
+    recording.add(
+        compiled, arguments, cycles=plan.cycles, tasks=problem.descriptor.groups * plan.shares * plan.splits
+    )
     recording.notes.append(str(plan))
 
 
-def differentiate(recording: Recording, problem: Problem, source: Source, plan: Plan, strides: Strides) -> None:
+def differentiate(
+    recording: Recording, problem: Problem, source: Source, plan: Plan, strides: Strides
+) -> None:
     """From the slots "x" and "y", which holds the outputs' gradient, to "weights" and "exposure"."""
     d, method, width = problem.descriptor, plan.method, panel_width(plan.method)
     held = -(-_sizes(d, method)["panels"] // plan.splits) * width
@@ -145,6 +188,7 @@ def differentiate(recording: Recording, problem: Problem, source: Source, plan: 
     arguments = _arguments(recording, problem, source, plan, held, buffers)
     arguments |= {"z_position": z_position, "m_position": m_position, "exposure": recording.slot("exposure")}
     arguments |= {"packed": sums, "share_size": packed_bytes(d, method) // method.itemsize}
+    arguments["product"] = kernel(panel_product, method.itemsize, method.vectors, True).address
     compiled = kernel(weight_gradient, method, source.x_last, source.y_last)
     recording.add(compiled, arguments, cycles=plan.cycles, tasks=d.groups * plan.shares * plan.splits)
     recording.next_round()

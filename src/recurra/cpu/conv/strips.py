@@ -67,7 +67,9 @@ class Images:
 
     def __init__(self, task: Task, name: str, channels_last: bool, itemsize: int) -> None:
         self.start, self.channels_last = task.pointer(name, FLOATS[itemsize]), channels_last
-        self.channels, self.height, self.width = (task.integer(f"{name}.{size}") for size in ("channels", "height", "width"))
+        self.channels, self.height, self.width = (
+            task.integer(f"{name}.{size}") for size in ("channels", "height", "width")
+        )
         self.lanes = target().lanes(itemsize)
 
     def offset(self, place: Place, channel: Index, row: Index, pixel: Index) -> Value:
@@ -88,13 +90,19 @@ class Images:
         whole = place.channels - place.channels % lanes
         for row in loop(strip.shape.rows):
             for pixel in loop(place.pixels):
-                inside = self._has_row(place, row) & (place.pixel + pixel >= 0) & (place.pixel + pixel < self.width)
+                inside = (
+                    self._has_row(place, row)
+                    & (place.pixel + pixel >= 0)
+                    & (place.pixel + pixel < self.width)
+                )
                 source = self.start + self.offset(place, 0, row, pixel)
                 with when(inside):
                     for channel in loop(0, whole, lanes):
                         strip.at(channel, row, pixel).store((source + channel).load(lanes))
                     with when(whole < place.channels):
-                        strip.at(whole, row, pixel).store((source + whole).load(lanes, place.channels - whole))
+                        strip.at(whole, row, pixel).store(
+                            (source + whole).load(lanes, place.channels - whole)
+                        )
                 with when(~inside):
                     for channel in loop(0, place.channels, lanes):
                         strip.at(channel, row, pixel).store(zero)
@@ -102,7 +110,10 @@ class Images:
     def _read_planes(self, place: Place, strip: Strip) -> None:
         lanes = self.lanes
         for channel in loop(0, place.channels, lanes):
-            planes = [self.start + self.offset(place, minimum(channel + lane, place.channels - 1), 0, 0) for lane in range(lanes)]
+            planes = [
+                self.start + self.offset(place, minimum(channel + lane, place.channels - 1), 0, 0)
+                for lane in range(lanes)
+            ]
             for row in loop(strip.shape.rows):
                 for pixel in loop(0, place.pixels, lanes):
                     first = 0 - (place.pixel + pixel)
@@ -115,7 +126,9 @@ class Images:
                             for offset, value in enumerate(square):
                                 strip.at(channel, row, pixel + offset).store(value)
 
-    def write(self, place: Place, strip: Strip, finish: Callable[[Value, Value, Value, Index | None], Value]) -> None:
+    def write(
+        self, place: Place, strip: Strip, finish: Callable[[Value, Value, Value, Index | None], Value]
+    ) -> None:
         """Store what lies inside the image. `finish(value, offset, channel, count)` comes last."""
         rows = minimum(self.height - place.row, strip.shape.rows)
         pixels, lanes = minimum(place.pixels, self.width - place.pixel), self.lanes
@@ -135,7 +148,9 @@ class Images:
             for row in loop(rows):
                 for pixel in loop(0, pixels, lanes):  # turn each square of the strip over, in place
                     homes = [strip.at(channel, row, pixel + offset) for offset in range(lanes)]
-                    for home, value in zip(homes, transpose([home.load(lanes) for home in homes]), strict=True):
+                    for home, value in zip(
+                        homes, transpose([home.load(lanes) for home in homes]), strict=True
+                    ):
                         home.store(value)
             for lane in loop(minimum(place.channels - channel, lanes)):
                 for row in loop(rows):

@@ -1,16 +1,13 @@
 """What the forward and weight-gradient kernels share: walking tiles, their inputs, and the product."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from recurra.cpu.conv.method import Method, transform
 from recurra.cpu.conv.strips import RUN_PIXELS, Images, Place, Strip, StripShape
-from recurra.cpu.multiply import even_pieces
-from recurra.cpu.tile import Sums, tile, tile_rows
 from recurra.descriptors.transforms import Matrix, transforms
-from recurra.jit.control import Variable, cases, loop, repeat_while, when
-from recurra.jit.values import FLOATS, I64, Index, Pointer, Value, constant, fma, minimum, target
+from recurra.jit.control import Variable, call, loop, repeat_while, when
+from recurra.jit.values import FLOATS, I8, I64, Index, Pointer, Value, constant, fma, minimum, target
 from recurra.runtime.job import Task
 
 
@@ -64,7 +61,11 @@ class Tiles:
 
     def runs(self, first: Value, count: Value) -> Iterator[Run]:
         """If the argument "chosen" is given, it lists the numbers of the tiles to do."""
-        across, down, chosen = self.task.integer("across"), self.task.integer("down"), self.task.pointer("chosen", I64)
+        across, down, chosen = (
+            self.task.integer("across"),
+            self.task.integer("down"),
+            self.task.pointer("chosen", I64),
+        )
         side, position = self.method.side, Variable(0)
         with repeat_while(lambda: position.get() < count):
             index = position.get()
@@ -78,7 +79,14 @@ class Tiles:
             position.set(index + length)
 
     def output_place(self, run: Run, first: Value, count: Value) -> Place:
-        return Place(run.image, self.group * self.outputs + first, run.row, run.pixel, count, run.count * self.method.side)
+        return Place(
+            run.image,
+            self.group * self.outputs + first,
+            run.row,
+            run.pixel,
+            count,
+            run.count * self.method.side,
+        )
 
     def read_inputs(self, run: Run) -> None:
         row, pixel = run.row - self.task.integer("top"), run.pixel - self.task.integer("left")
@@ -100,7 +108,10 @@ class Tiles:
             for start in loop(0, self.inputs, slab):
                 home = self.transformed(row, start)
                 for channel in loop(start, minimum(start + slab, self.inputs), lanes):
-                    source, result = Strip(strip.at(channel, 0, corner), strip.shape), home + (channel - start)
+                    source, result = (
+                        Strip(strip.at(channel, 0, corner), strip.shape),
+                        home + (channel - start),
+                    )
                     transform_into(matrix, source, result, stride)
             return
         # Channels go downwards, so that a last vector's spare lanes are written over.
@@ -108,57 +119,29 @@ class Tiles:
         for pixel in loop(method.rows):
             home = self.scratch("v") + (row + pixel) * self.task.integer("v_row")
             for step in loop(0, self.inputs, lanes):
-                source = Strip(strip.at(last - step, pixel // method.side, corner + pixel % method.side), strip.shape)
+                source = Strip(
+                    strip.at(last - step, pixel // method.side, corner + pixel % method.side), strip.shape
+                )
                 for down in unrolled_if_short(method.kernel[0]):
                     for along in range(method.kernel[1]):
-                        home[(down * method.kernel[1] + along) * self.inputs + last - step] = source.load(0, down, along)
+                        home[(down * method.kernel[1] + along) * self.inputs + last - step] = source.load(
+                            0, down, along
+                        )
 
     def energies(self, strip: Strip, corner: Value, channels: Value, row: int, pixels: int) -> list[Value]:
         """For each of some pixels of a row, its squares summed over the channels, but not over lanes."""
         sums = [Variable(constant(0, self.element, self.lanes)) for _ in range(pixels)]
         for channel in loop(0, channels, self.lanes):
             for pixel, total in enumerate(sums):
-                value = (strip.at(channel, 0, corner) + (row * strip.shape.row + pixel * self.lanes)).load(self.lanes)
+                value = (strip.at(channel, 0, corner) + (row * strip.shape.row + pixel * self.lanes)).load(
+                    self.lanes
+                )
                 total.set(fma(value, value, total.get()))
         return [total.get() for total in sums]
 
-    def multiply(
-        self,
-        rows: Value,
-        depth: Value,
-        left: Callable[[Value, Value], Pointer],
-        right: Callable[[Value], Pointer],
-        result: Callable[[Value], Pointer],
-        adds: Value,
-        ahead: Callable[[Value, int], Callable[[Value], None]],
-    ) -> None:
-        """One panel: result(row) (+)= the sum over k of left(row, k) * right(k)."""
-        lanes, vectors, most_rows = self.lanes, self.method.vectors, tile_rows(target(), self.method.vectors)
-
-        def multiply_tile(row: Value, height: int) -> None:
-            homes = [[result(row + r) + v * lanes for v in range(vectors)] for r in range(height)]
-            initial = [[Variable(constant(0, self.element, lanes)) for _ in line] for line in homes]
-            with when(adds):
-                for home, start in zip(chain(*homes), chain(*initial), strict=True):
-                    start.set(home.load(lanes))
-
-            def finish(sums: Sums) -> None:
-                for home, total in zip(chain(*homes), chain(*sums), strict=True):
-                    home.store(total)
-
-            tile(
-                [[start.get() for start in line] for line in initial],
-                depth,
-                lambda r, k: left(row + r, k).load(),
-                lambda v, k: (right(k) + v * lanes).load(lanes),
-                finish,
-                4 if height >= most_rows - 2 else 1,
-                ahead(row, height),
-            )
-
-        for row, size in even_pieces(0, rows, most_rows):
-            for height in cases(size, range(1, most_rows + 1)):
-                multiply_tile(row, height)
+    def multiply(self, *arguments: Pointer | Index) -> None:
+        """Call `panel_product`."""
+        call(self.task.pointer("product", I8), *arguments)
 
 
 def transform_into(matrix: Matrix, source: Strip, result: Pointer, stride: Value) -> None:

@@ -36,7 +36,14 @@ def gather(signature: Signature, method: Method) -> None:
     task, lanes = Task(signature), target().lanes(method.itemsize)
     for home, source, left in _each_vector(task, method):
         last = maximum(left - 1, 0)
-        home.store(concatenate([(source + minimum(last, lane) * task.integer("output_stride")).load(1) for lane in range(lanes)]))
+        home.store(
+            concatenate(
+                [
+                    (source + minimum(last, lane) * task.integer("output_stride")).load(1)
+                    for lane in range(lanes)
+                ]
+            )
+        )
 
 
 def scatter_sums(signature: Signature, method: Method) -> None:
@@ -56,7 +63,15 @@ def slab_stride(method: Method, width: int, panels: Index, depth: Index) -> Inde
     return panels * depth * width + LINE // method.itemsize
 
 
-def transform_slab(method: Method, first_panel: Pointer, inputs: Value, panels: Value, start: Value, depth: Value, slab: Pointer) -> None:
+def transform_slab(
+    method: Method,
+    first_panel: Pointer,
+    inputs: Value,
+    panels: Value,
+    start: Value,
+    depth: Value,
+    slab: Pointer,
+) -> None:
     """Move `depth` input channels from `start`, of some panels, into the Winograd domain."""
     lanes, side = target().lanes(method.itemsize), method.kernel[0]
     width, matrix = lanes * method.vectors, transforms(method.side, side).weights
@@ -68,7 +83,11 @@ def transform_slab(method: Method, first_panel: Pointer, inputs: Value, panels: 
             prefetch(tap + _AHEAD * width)
             return tap.load(lanes)
 
-        transform(matrix, load, lambda row, column, value: (result + (row * len(matrix) + column) * stride).store(value))
+        transform(
+            matrix,
+            load,
+            lambda row, column, value: (result + (row * len(matrix) + column) * stride).store(value),
+        )
 
     for panel in loop(panels):
         source = first_panel + (panel * inputs * method.taps + start) * width

@@ -1,0 +1,51 @@
+"""The suites that `recurra bench` can run. Their modules import peers, so they load only when chosen."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from recurra.bench.rows import CONV_ROWS, ROWS, parse, parse_conv
+from recurra.bench.suites import Heat
+from recurra.descriptors import checks
+
+
+class Suite(NamedTuple):
+    summary: str
+    function: str  # module:name; it takes a row and a thread count
+    rows: Sequence[Any] = ROWS
+    parse: Callable[[str], Any] = parse
+
+    def heat(self) -> Callable[[Any, int], Heat]:
+        module, name = self.function.split(":")
+        return getattr(importlib.import_module(f"recurra.bench.{module}"), name)
+
+
+class _Named(NamedTuple):
+    name: str
+
+
+_SEQUENCES = [row for row in ROWS if row.steps > 1]
+_NETWORKS = ("resnet18", "vgg16", "crnn")
+
+SUITES = {
+    "numpy": Suite("recurrent inference from NumPy against every peer", "suites:inference"),
+    "live": Suite("the same through accelerate() against PyTorch", "torch_suites:live"),
+    "frozen": Suite("the same through freeze() against recurra from NumPy", "torch_suites:frozen"),
+    "train": Suite("recurrent training against PyTorch", "torch_suites:train", _SEQUENCES),
+    "resets": Suite("training with resets against recurra without", "torch_suites:resets", _SEQUENCES),
+    "conv": Suite(
+        "convolution from NumPy against every peer", "conv_suites:inference", CONV_ROWS, parse_conv
+    ),
+    "conv-first": Suite(
+        "freeze() against PyTorch, channels first", "torch_suites:conv_first", CONV_ROWS, parse_conv
+    ),
+    "conv-train": Suite(
+        "convolution training against PyTorch", "torch_suites:conv_train", CONV_ROWS, parse_conv
+    ),
+    "networks": Suite(
+        "whole networks against PyTorch",
+        "networks:heat",
+        [*map(_Named, _NETWORKS)],
+        lambda text: _Named(checks.choice("the row", text, _NETWORKS)),
+    ),
+}

@@ -1,0 +1,142 @@
+"""A drop-in subclass of torch.nn.Conv2d."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recurra.descriptors.conv import TILES, ConvDescriptor
+from recurra.stack import convolution
+from recurra.stack.convolution import Epilogue
+from recurra.torch import base, conv_autograd
+from recurra.torch.conv_autograd import check_input, describe, is_channels_last
+
+_FEWEST_OUTPUTS = 16  # in a group: vectors run along them
+_FEWEST_INPUTS = 8
+
+
+class _Packed(NamedTuple):
+    dtype: torch.dtype
+    descriptor: ConvDescriptor
+    weights: convolution.Snapshot
+    epilogue: Epilogue
+    channels_last: bool
+
+
+class Conv2d(base.Accelerated, nn.Conv2d):
+    """`torch.nn.Conv2d`, with the keyword `tile` of `recurra.Conv2d` on top.
+
+    >>> Conv2d(16, 32, 3, padding=1)(torch.ones(2, 16, 9, 9)).shape
+    torch.Size([2, 32, 9, 9])
+    """
+
+    stands_for = nn.Conv2d
+    _tile = "auto"
+
+    def __init__(self, *arguments: Any, tile: int | str = "auto", **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if tile != "auto":
+            self._tile = str(tile)
+            describe(self.weight.shape, self._zero_padding(), self.groups, torch.float32, self._tile)
+
+    @staticmethod
+    def gains(module: Any) -> bool:
+        is_plain = (
+            tuple(module.stride) == tuple(module.dilation) == (1, 1) and tuple(module.kernel_size) in TILES
+        )
+        inputs, outputs = module.in_channels // module.groups, module.out_channels // module.groups
+        return (
+            is_plain
+            and outputs >= _FEWEST_OUTPUTS
+            and (inputs >= _FEWEST_INPUTS or module.groups == 1)
+            and inputs > 0
+        )
+
+    def _zero_padding(self) -> tuple[int, ...]:
+        return tuple(self._reversed_padding_repeated_twice) if self.padding_mode == "zeros" else (0, 0, 0, 0)
+
+    def _without_kernel(self, *tensors: Any) -> str:
+        if tuple(self.stride) != (1, 1) or tuple(self.dilation) != (1, 1):
+            return "there is no kernel for a stride or a dilation"
+        return base.without_kernel(*[tensor for tensor in tensors if tensor is not None])
+
+    def pack(self) -> None:
+        if (
+            not self._frozen
+            or type(self).forward is not Conv2d.forward
+            or self._without_kernel(self.weight, self.bias)
+        ):
+            return  # a subclass's forward may change the weights on their way here
+        weight, bias, slopes, relu = self.weight, self.bias, None, False
+        for follower in self._followers:
+            weight, bias, slopes, relu = follower.fold(weight, bias)
+        d = describe(weight.shape, self._zero_padding(), self.groups, weight.dtype, self._tile)
+        bias_values, slope_values = (
+            None if v is None else base.to_array(v.expand(len(weight))).copy() for v in (bias, slopes)
+        )
+        snapshot = convolution.Snapshot(d, base.to_array(weight), base.threads())
+        epilogue = Epilogue(bias_values, None, slope_values, relu)
+        self._frozen.packed = _Packed(weight.dtype, d, snapshot, epilogue, is_channels_last(self.weight))
+
+    @property
+    def _followers(self) -> tuple[Any, ...]:
+        return self._frozen.followers if self._frozen else ()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, torch.fx.Proxy):
+            return self.as_fx_node(input)
+        frozen = self._frozen
+        if frozen and base.is_ordinary():
+            if not frozen.packed:
+                self.pack()
+            packed = frozen.packed
+            if packed and type(input) is Tensor and input.dtype is packed.dtype and input.is_cpu:
+                try:
+                    return base.without_gradient(
+                        lambda: [self._on_images(self._frozen_forward, input)], [input]
+                    )[0]
+                except ValueError:
+                    pass  # torch.nn raises its own error
+        y = super().forward(input)
+        for follower in self._followers:
+            y = follower.unfolded(y)
+        return y
+
+    def _frozen_forward(self, x: Tensor) -> Tensor:
+        assert self._frozen
+        _, d, weights, epilogue, channels_last = self._frozen.packed
+        check_input(d, x)
+        channels_last = channels_last or is_channels_last(x)
+        return torch.from_numpy(
+            convolution.forward(d, base.to_array(x), weights, epilogue, channels_last, base.threads())
+        )
+
+    def _on_images(self, convolve: Any, x: Tensor, *arguments: Any) -> Tensor:
+        if self.padding_mode != "zeros":
+            x = functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+        return convolve(x[None], *arguments)[0] if x.dim() == 3 else convolve(x, *arguments)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        reason = self._without_kernel(input, weight, bias)
+        if base.is_exported() or base.is_transformed() or torch.is_autocast_enabled("cpu"):
+            reason = "it is under an exporter, a function transform or autocast"
+        if not reason:
+            taped = torch.is_grad_enabled() and any(
+                [t is not None and t.requires_grad for t in (input, weight, bias)]
+            )
+            convolve = (
+                conv_autograd.conv2d
+                if base.is_recorded()
+                else conv_autograd.Convolution.apply
+                if taped
+                else conv_autograd.forward
+            )
+            try:
+                return self._on_images(
+                    convolve, input, weight, bias, self._zero_padding(), self.groups, self._tile
+                )
+            except ValueError as error:
+                reason = str(error)
+        self.fall_back(reason)
+        return super()._conv_forward(input, weight, bias)

@@ -1,0 +1,168 @@
+"""The convolution kernels under autograd: a Function for eager calls, and an operator for compilers."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recurra.descriptors.conv import ConvDescriptor
+from recurra.stack import convolution
+from recurra.stack.convolution import Epilogue
+from recurra.torch.base import TYPES, differentiate_slowly, needs_slow_backward, threads, to_array
+
+
+@functools.lru_cache(1024)
+def describe(
+    shape: torch.Size, padding: tuple[int, ...], groups: int, dtype: torch.dtype, tile: str
+) -> ConvDescriptor:
+    """`padding` is left, right, top, bottom, as PyTorch has it."""
+    if len(shape) != 4 or shape[0] % groups:
+        raise ValueError(
+            f"weight has shape {tuple(shape)}; expected four axes, the first a multiple of {groups}"
+        )
+    side = int(tile) if tile.isdecimal() else tile
+    return ConvDescriptor(
+        shape[1],
+        shape[0] // groups,
+        (shape[2], shape[3]),
+        (padding[2:], padding[:2]),
+        groups,
+        TYPES[dtype],
+        side,
+    )
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """PyTorch's rule for which memory format some strides suggest."""
+    strides, sizes, least = tensor.stride(), tensor.shape, 0
+    if strides[1] == 0:
+        return False
+    for axis in (1, 3, 2, 0):
+        if sizes[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * sizes[axis]
+    return True
+
+
+def _gives_channels_last(x: Tensor, weight: Tensor) -> bool:
+    return is_channels_last(x) or is_channels_last(weight)
+
+
+def check_input(d: ConvDescriptor, x: Tensor) -> None:
+    if x.dim() != 4 or x.shape[1] != d.inputs * d.groups:
+        raise ValueError(
+            f"input has shape {tuple(x.shape)}; expected (batch, {d.inputs * d.groups}, height, width)"
+        )
+
+
+def forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], groups: int, tile: str
+) -> Tensor:
+    d = describe(weight.shape, tuple(padding), groups, x.dtype, tile)
+    check_input(d, x)
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({len(weight)},)")
+    epilogue = Epilogue(None if bias is None else to_array(bias.contiguous()))
+    return torch.from_numpy(
+        convolution.forward(
+            d, to_array(x), to_array(weight), epilogue, _gives_channels_last(x, weight), threads()
+        )
+    )
+
+
+def backward(
+    x: Tensor,
+    weight: Tensor,
+    dy: Tensor,
+    padding: Sequence[int],
+    groups: int,
+    tile: str,
+    needed: Sequence[bool],
+) -> list[Tensor]:
+    """The `needed` ones of the gradients of x and of the weights."""
+    d, gradient, found = describe(weight.shape, tuple(padding), groups, x.dtype, tile), to_array(dy), []
+    check_input(d, x)
+    if (
+        dy.shape != (shape := (len(x), len(weight), *d.output_size(*x.shape[2:])))
+        or not dy.dtype is weight.dtype is x.dtype
+    ):
+        raise ValueError(
+            f"the gradient is {dy.dtype} of shape {tuple(dy.shape)}; expected {x.dtype} of shape {shape}"
+        )
+    if needed[0]:
+        found.append(
+            convolution.input_gradient(
+                d, x.shape, to_array(weight), gradient, _gives_channels_last(x, weight), threads()
+            )
+        )
+    if needed[1]:
+        found.append(
+            convolution.weight_gradient(d, to_array(x), gradient, is_channels_last(weight), threads())
+        )
+    return [*map(torch.from_numpy, found)]
+
+
+def _keep(ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[3:]
+
+
+def _differentiate(ctx: Any, dy: Tensor, on_kernels: Any) -> tuple[Tensor | None, ...]:
+    needed, (padding, groups, _) = ctx.needs_input_grad[:2], ctx.options
+    if needs_slow_backward([dy]) if on_kernels is backward else torch.is_grad_enabled():
+        found = differentiate_slowly(
+            lambda x, weight: [functional.conv2d(functional.pad(x, padding), weight, groups=groups)],
+            ctx.saved_tensors,
+            [dy],
+            needed,
+        )
+    else:
+        computed = iter(on_kernels(*ctx.saved_tensors, dy, *ctx.options, list(needed)))
+        found = [next(computed) if is_needed else None for is_needed in needed]
+    return *found, dy.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None, None, None, None
+
+
+class Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _keep(ctx, inputs)
+        return forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, dy, backward)
+
+
+conv2d = torch.library.custom_op("recurra::conv2d", forward, mutates_args=(), device_types="cpu")
+conv2d_backward = torch.library.custom_op(
+    "recurra::conv2d_backward", backward, mutates_args=(), device_types="cpu"
+)
+conv2d.register_autograd(lambda ctx, dy: _differentiate(ctx, dy, conv2d_backward), setup_context=_keep)
+
+
+def _empty(like: Tensor, shape: Sequence[Any], channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+@conv2d.register_fake
+def _(
+    x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], groups: int, tile: str
+) -> Tensor:
+    sides = [
+        x.shape[axis] + sum(pads) - weight.shape[axis] + 1
+        for axis, pads in ((2, padding[2:]), (3, padding[:2]))
+    ]
+    return _empty(x, (x.shape[0], weight.shape[0], *sides), _gives_channels_last(x, weight))
+
+
+@conv2d_backward.register_fake
+def _(x: Tensor, weight: Tensor, *arguments: Any) -> list[Tensor]:
+    both = (
+        _empty(x, x.shape, _gives_channels_last(x, weight)),
+        _empty(x, weight.shape, is_channels_last(weight)),
+    )
+    return [each for each, is_needed in zip(both, arguments[-1], strict=True) if is_needed]
