@@ -26,7 +26,8 @@ def error(contestant: Contestant, expected: Any) -> float:
     contestant.ready()
     expected = expected if contestant.expected is None else contestant.expected
     found = np.asarray(contestant.call()).reshape(expected.shape)
-    distance = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    # Not np.linalg.norm: it would leave BLAS's threads spinning into the first contestant's turn.
+    distance = float(np.square(found - expected).sum() / np.square(expected).sum()) ** 0.5
     if not distance < _TOLERANCE:
         raise ArithmeticError(f"{contestant.library} ({contestant.variant}) is off by {distance:.1e}")
     return distance

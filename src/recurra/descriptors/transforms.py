@@ -33,15 +33,17 @@ def _with_roots(roots: Iterable[Fraction]) -> list[Fraction]:
 
 
 @functools.cache
-def transforms(m: int, r: int) -> Transforms:
+def transforms(m: int, r: int, monic: bool = False) -> Transforms:
+    """With `monic`, G's rows are plain powers, and B^T has their scale factors instead."""
     points = [Fraction(point) for point in _POINTS[m + r - 1]]
     weights, inputs = [], []
     for point in points:
         others = _with_roots(other for other in points if other != point)
         value = sum(coefficient * point**power for power, coefficient in enumerate(others))
-        sign = -1 if point == 0 and value < 0 else 1  # either is right; MKL-DNN's packed weights have this
-        weights.append(tuple(sign * point**power / value for power in range(r)))
-        inputs.append((*(sign * coefficient for coefficient in others), Fraction(0)))
+        sign = Fraction(-1 if point == 0 and value < 0 else 1)  # MKL-DNN's choice; either is right
+        scale, rest = (Fraction(1), 1 / value) if monic else (sign / value, sign)
+        weights.append(tuple(scale * point**power for power in range(r)))
+        inputs.append((*(rest * coefficient for coefficient in others), Fraction(0)))
     weights.append(tuple(Fraction(power == r - 1) for power in range(r)))
     inputs.append(tuple(_with_roots(points)))
     outputs = [(*(point**power for point in points), Fraction(power == m - 1)) for power in range(m)]

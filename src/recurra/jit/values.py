@@ -270,9 +270,9 @@ def select_pointer(condition: Value, chosen: Pointer, otherwise: Pointer) -> Poi
 
 def minimum(value: Value, bound: Operand) -> Value:
     """A NaN in `value` passes."""
-    return select(value > bound, bound, value)
+    return select(value > bound, value.like(bound), value)
 
 
 def maximum(value: Value, bound: Operand) -> Value:
     """A NaN in `value` passes."""
-    return select(value < bound, bound, value)
+    return select(value < bound, value.like(bound), value)

@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.cpu.conv import plan, record
+from recurra.cpu.conv.forward import Extras
+from recurra.cpu.conv.panels import Order
 from recurra.cpu.conv.plan import Plan, Problem
-from recurra.cpu.conv.record import Source, Strides
+from recurra.cpu.conv.record import Source
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.runtime.job import Job, Recording
-from recurra.runtime.memory import Array, Block, address
+from recurra.runtime.memory import Array, Block
 from recurra.runtime.openmp import default_team
 
 log = logging.getLogger("recurra")
@@ -46,13 +48,6 @@ def _dense(images: Array, prefer_last: bool) -> tuple[Array, bool]:
     return images if is_dense[channels_last] else laid_out(images, channels_last), channels_last
 
 
-def _strides(d: ConvDescriptor, channels_last: bool) -> Strides:
-    taps = d.kernel[0] * d.kernel[1]
-    return Strides(
-        0, d.outputs * d.inputs * taps, d.inputs * taps, *((1, d.inputs) if channels_last else (taps, 1))
-    )
-
-
 class Epilogue(NamedTuple):
     """What follows the sums, in this order. Vectors are contiguous, with a value for each output channel."""
 
@@ -70,41 +65,32 @@ class Snapshot:
         self._descriptor, self.packed = d, Block(record.packed_bytes(d, method))
         self._slabs: dict[int, Block] = {}
         recording = Recording(threads)
-        record.move_weights(recording, d, method, address(weight), _strides(d, last), self.packed.address)
-        recording.finish().run(default_team(), b"")
+        record.move_weights(recording, d, method, Order(last), self.packed.address)
+        job = recording.finish()
+        job.run(default_team(), job.bind({}, {"weights": weight}))
 
     def slabs(self, chosen: Plan, threads: int) -> int:
         if chosen.method.side not in self._slabs:
             block, recording = Block(record.slabs_bytes(self._descriptor, chosen)), Recording(threads)
-            record.transform_weights(recording, self._descriptor, chosen, self.packed.address, block.address)
-            recording.finish().run(default_team(), b"")
+            record.transform_weights(recording, self._descriptor, chosen, None, block.address)
+            job = recording.finish()
+            job.run(default_team(), job.bind({"packed": self.packed.address}, {}))
             self._slabs.setdefault(chosen.method.side, block)  # of two threads' blocks, the first stays
         return self._slabs[chosen.method.side].address
 
 
 @functools.lru_cache(1024)
 def _forward_job(
-    problem: Problem, source: Source, live: Strides | None, threads: int, redo: tuple[int, int] | None
+    problem: Problem, source: Source, live: Order | None, threads: int, side: int = 0, chosen: int = 0
 ) -> tuple[Job, Plan]:
-    """With `redo`, (side, count), the direct job for the tiles in the slot "chosen"."""
-    d, recording = problem.descriptor, Recording(threads)
-    if redo:
-        chosen = plan.split(problem, plan.method_for(d, False, redo[0]), False, redo[1], threads)
+    """With `chosen`, the direct job for that many tiles of `side`."""
+    if chosen:
+        how = plan.split(problem, plan.method_for(problem.descriptor, False, side), chosen, threads)
     else:
-        chosen = plan.forward(problem, live is not None, threads)
-    is_stored = chosen.method.winograd and not chosen.on_the_fly
-    if live:
-        given = {"packed": recording.scratch("packed", record.packed_bytes(d, chosen.method)), "slabs": 0}
-        record.move_weights(recording, d, chosen.method, recording.slot("weights"), live, given["packed"])
-        if is_stored:
-            given["slabs"] = recording.scratch("slabs", record.slabs_bytes(d, chosen))
-            record.transform_weights(recording, d, chosen, given["packed"], given["slabs"])
-    else:
-        given = {"packed": recording.slot("packed"), "slabs": recording.slot("slabs") if is_stored else 0}
-    if redo:
-        given |= {"chosen": recording.slot("chosen"), "tiles": redo[1]}
-    record.convolve(recording, problem, source, chosen, given)
-    return recording.finish(), chosen
+        how = plan.forward(problem, live is not None, threads)
+    recording = Recording(threads)
+    record.convolve(recording, problem, source, how, live, chosen)
+    return recording.finish(), how
 
 
 def _run(job: Job, problem: Problem, numbers: dict[str, int], arrays: dict[str, Array]) -> None:
@@ -114,16 +100,16 @@ def _run(job: Job, problem: Problem, numbers: dict[str, int], arrays: dict[str, 
 
 
 def _convolve(
-    problem: Problem, x: Array, corner: tuple[int, int], weights: Snapshot | tuple[Array, Strides],
+    problem: Problem, x: Array, corner: tuple[int, int], weights: Snapshot | tuple[Array, Order],
     epilogue: Epilogue, y_last: bool, threads: int, is_gradient: bool = False,
 ) -> Array:  # fmt: skip
     d, (x, x_last) = problem.descriptor, _dense(x, y_last)
     y = empty_images((problem.images, d.groups * d.outputs, problem.height, problem.width), x.dtype, y_last)
     if not y.size:
         return y
-    source = Source(*x.shape[2:], *corner, x_last, y_last)
+    source = Source(*x.shape[2:], *corner, x_last, y_last, Extras(epilogue.residual is not None, epilogue.slopes is not None))
     live = None if isinstance(weights, Snapshot) else weights[1]
-    job, chosen = _forward_job(problem, source, live, threads, None)
+    job, chosen = _forward_job(problem, source, live, threads)
     uneven = np.zeros(problem.tiles(chosen.method.side) * chosen.method.winograd, bool)
     arrays = {"x": x, "y": y, "uneven": uneven, "evenness": np.array(_EVENNESS[is_gradient], x.dtype)}
     numbers = {"bias": 0, "residual": 0, "slopes": 0, "relu": int(epilogue.relu)}
@@ -133,7 +119,7 @@ def _convolve(
             arrays[name] = array
     if isinstance(weights, Snapshot):
         numbers["packed"] = weights.packed.address
-        if chosen.method.winograd and not chosen.on_the_fly:
+        if chosen.stores_weights:
             numbers["slabs"] = weights.slabs(chosen, threads)
     else:
         arrays["weights"] = weights[0]
@@ -141,7 +127,7 @@ def _convolve(
     if np.count_nonzero(uneven):
         arrays["chosen"] = np.flatnonzero(uneven)
         _run(
-            _forward_job(problem, source, live, threads, (chosen.method.side, len(arrays["chosen"])))[0],
+            _forward_job(problem, source, live, threads, chosen.method.side, len(arrays["chosen"]))[0],
             problem,
             numbers,
             arrays,
@@ -163,10 +149,10 @@ def forward(
 ) -> Array:
     """`weights` is a snapshot, or a live [outputs, inputs, height, width] array."""
     if isinstance(weights, Snapshot):
-        given: Snapshot | tuple[Array, Strides] = weights
+        given: Snapshot | tuple[Array, Order] = weights
     else:
         array, last = _dense(weights, False)
-        given = array, _strides(d, last)
+        given = array, Order(last)
     return _convolve(
         _problem(d, x), x, (d.padding[0][0], d.padding[1][0]), given, epilogue, channels_last, threads
     )
@@ -183,7 +169,7 @@ def input_gradient(
     """The gradient for inputs of `shape`: a convolution of `dy`, with the padding that the forward one lacked."""
     weight, last = _dense(weight, False)
     top, left = (side - 1 - before for side, (before, _) in zip(d.kernel, d.padding, strict=True))
-    weights = weight, _strides(d, last).backward(d.kernel[0] * d.kernel[1])
+    weights = weight, Order(last, backward=True)
     problem = Problem(_swapped(d), shape[0], *shape[2:])
     return _convolve(problem, dy, (top, left), weights, Epilogue(), channels_last, threads, is_gradient=True)
 
@@ -191,7 +177,7 @@ def input_gradient(
 @functools.lru_cache(1024)
 def _gradient_job(problem: Problem, source: Source, weights_last: bool, threads: int) -> tuple[Job, Plan]:
     recording, chosen = Recording(threads), plan.gradient(problem, threads)
-    record.differentiate(recording, problem, source, chosen, _strides(problem.descriptor, weights_last))
+    record.differentiate(recording, problem, source, chosen, Order(weights_last))
     return recording.finish(), chosen
 
 

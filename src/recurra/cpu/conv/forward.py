@@ -1,12 +1,15 @@
 """The convolution kernel. A block of tiles goes through every step while it stays in cache."""
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
 from recurra.cpu.conv.method import Method, transform
-from recurra.cpu.conv.strips import Images, Strip
+from recurra.cpu.conv.slabs import slab_stride, transform_panel
+from recurra.cpu.conv.strips import Images, Place, Strip
 from recurra.cpu.conv.tiles import Run, Tiles, output_strip
-from recurra.cpu.conv.weights import slab_stride, transform_slab
-from recurra.descriptors.transforms import transforms
 from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, loop, when
+from recurra.jit.control import Variable, loop, when, whole_or_part
 from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import (
     I8,
@@ -25,10 +28,17 @@ from recurra.runtime.job import Task
 _PIXEL_LANES = 8  # enough for a window's row
 
 
+class Extras(NamedTuple):
+    """The optional parts of the epilogue that cost something when they are absent."""
+
+    residual: bool = False
+    slopes: bool = False
+
+
 class _Convolution(Tiles):
-    def __init__(self, task: Task, method: Method, x_last: bool, y_last: bool, on_the_fly: bool) -> None:
+    def __init__(self, task: Task, method: Method, x_last: bool, y_last: bool, extras: Extras) -> None:
         super().__init__(task, method, x_last)
-        self.on_the_fly = on_the_fly
+        self.extras = extras
         self.y = Images(task, "y", y_last, method.itemsize)
         self.results = Strip(self.scratch("results"), output_strip(method, self.lanes))
 
@@ -47,7 +57,7 @@ class _Convolution(Tiles):
         total = lane_sums([sum(rows[1:], rows[0])]).shuffle([0] * _PIXEL_LANES)
         least = total * self.task.pointer("evenness", self.element)[0]
         columns = minimum(self.y.width - run.pixel - offset * side, side)
-        spare, verdict = vector(range(_PIXEL_LANES), I32) >= columns.to(I32), total < float("inf")
+        spare, verdict = vector(range(_PIXEL_LANES), I32) >= columns.to(I32), total < math.inf
         for row in range(side):
             column_sums = sum(rows[row + 1 : row + taps], rows[row])
             windows = sum((column_sums.slice(shift, _PIXEL_LANES) for shift in range(1, taps)), column_sums)
@@ -59,102 +69,123 @@ class _Convolution(Tiles):
             self.scratch("m") + self.task.integer("m_position") * position + self.task.integer("m_row") * row
         )
 
-    def multiply_chunk(self, rows: Value, first: Value, count: Value) -> None:
+    def slab_of_weights(
+        self, first: Value, panels: Value, start: Value, size: Value
+    ) -> tuple[Pointer, Index, Value]:
+        """For the outputs from `first` and the depth from `start`: the weights, and their strides by position and panel."""
         task, method, width = self.task, self.method, self.width
-        depth = self.inputs * (1 if method.winograd else method.taps)
-        panels, slab = (count + (width - 1)) // width, task.integer("slab")
-        v_position = task.integer("v_position")
-        number = self.group * task.integer("panels") + first // width
-        spatial = task.pointer("packed", self.element) + number * self.inputs * (method.taps * width)
+        if not method.winograd:
+            panel_size = self.inputs * (method.taps * width)
+            panel = (
+                task.pointer("packed", self.element)
+                + (self.group * task.integer("panels") + first // width) * panel_size
+            )
+            return panel + start * width, 0, panel_size
+        if method.on_the_fly:  # reads a quarter of the bytes, which pays when tiles are few
+            stride = slab_stride(method, method.fly_depth * width)
+            transform_panel(task, method, self.group, first, start, size, self.scratch("u"), stride)
+            return self.scratch("u"), stride, size * width
+        chunk, slab = task.integer("chunk"), task.integer("slab")
+        chunks, slabs = (self.outputs + chunk - 1) // chunk, (self.inputs + slab - 1) // slab
+        index = (self.group * chunks + first // chunk) * slabs + start // slab
+        weights = task.pointer("slabs", self.element) + index * task.integer("slab_size")
+        return weights, slab_stride(method, panels * size * width), size * width
+
+    def multiply_chunk(self, rows: Value, first: Value, count: Value) -> None:
+        method, width = self.method, self.width
+        slab, v_row, v_position, m_row = map(self.task.integer, ("slab", "v_row", "v_position", "m_row"))
+        depth, panels = self.inputs * method.depth(1), (count + (width - 1)) // width
         for start in loop(0, depth, slab):
             size = minimum(depth - start, slab)
-            inputs, panel_stride = self.transformed(0, start), size * width
-            if not method.winograd:
-                inputs, weights, panel_stride = (
-                    self.scratch("v") + start,
-                    spatial + start * width,
-                    depth * width,
-                )
-            elif self.on_the_fly:  # reads a quarter of the bytes, which pays when tiles are few
-                weights = self.scratch("u")
-                transform_slab(method, spatial, self.inputs, panels, start, size, weights)
-            else:
-                chunks = (self.outputs + task.integer("chunk") - 1) // task.integer("chunk")
-                index = (self.group * chunks + first // task.integer("chunk")) * (
-                    (depth + slab - 1) // slab
-                ) + start // slab
-                weights = task.pointer("slabs", self.element) + index * task.integer("slab_size")
+            inputs = self.transformed(0, start) if method.winograd else self.scratch("v") + start
+            weights, position_stride, panel_stride = self.slab_of_weights(first, panels, start, size)
             for position in loop(method.positions):
                 left = inputs + position * v_position
                 for panel in loop(panels):
-                    right = weights + (
-                        position * slab_stride(method, width, panels, size) + panel * panel_stride
-                    )
+                    right = weights + (position * position_stride + panel * panel_stride)
                     result = self.product_at(position, 0) + panel * width
                     # What comes from afar is the next panel or, if weights are made here, the next inputs.
-                    following = (
-                        (left + v_position, v_position)
-                        if self.on_the_fly
-                        else (right + panel_stride, size * width)
-                    )
-                    self.multiply(
-                        rows, size, left, task.integer("v_row"), right, result, task.integer("m_row"), start,
-                        following[0], following[1] * method.itemsize,
-                    )  # fmt: skip
+                    following = left + v_position if method.on_the_fly else right + panel_stride
+                    amount = (v_position if method.on_the_fly else size * width) * method.itemsize
+                    self.multiply(rows, size, left, v_row, right, result, m_row, start, following, amount)
 
-    def transform_outputs(self, index: Value, offset: Value, channel: Value, bias: Value) -> None:
-        method, side = self.method, self.method.side
-        result, source = (
-            Strip(self.results.at(channel, 0, offset * side), self.results.shape),
-            self.product_at(0, index * method.rows) + channel,
-        )
-
-        def store(row: int, pixel: int, value: Value) -> None:
-            result.at(0, row, pixel).store(value + bias)
-
+    def transform_outputs(self, index: Value, channel: Value, store: Callable[[int, int, Value], None]) -> None:
+        method, source = self.method, self.product_at(0, index * self.method.rows) + channel
         if method.winograd:
-            matrix, stride = transforms(side, method.kernel[0]).outputs, self.task.integer("m_position")
+            stride = self.task.integer("m_position")
             transform(
-                matrix,
+                method.matrices.outputs,
                 lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes),
                 store,
             )
         else:
             for pixel in range(method.rows):
-                store(
-                    pixel // side,
-                    pixel % side,
-                    (source + pixel * self.task.integer("m_row")).load(self.lanes),
-                )
+                store(*divmod(pixel, method.side), (source + pixel * self.task.integer("m_row")).load(self.lanes))
 
-    def finish(self, value: Value, offset: Value, channel: Value, count: Index | None) -> Value:
-        residual, slopes = (self.task.pointer(name, self.element) for name in ("residual", "slopes"))
-        result = Variable(value)
-        with when(~residual.is_null()):
-            result.add((residual + offset).load(self.lanes, count))
-        with when(~slopes.is_null()):
-            slope = (slopes + channel).load(self.lanes, count) if self.y.channels_last else slopes[channel]
-            result.set(select(result.get() < 0, result.get() * slope, result.get()))
-        return select(self.task.slot_value("relu") > 0, maximum(result.get(), 0), result.get())
+    def per_channel(self, name: str, channel: Value, count: Index | None) -> Value:
+        """Biases or slopes, for the lanes of a vector of outputs."""
+        values = self.task.pointer(name, self.element) + channel
+        return values.load(self.lanes, count) if self.y.channels_last else values.load().broadcast(self.lanes)
 
-    def write_run(self, run: Run, first: Value, count: Value) -> None:
-        place, biases = self.output_place(run, first, count), self.task.pointer("bias", self.element)
-        for channel in loop(0, count, self.lanes):
-            bias = Variable(constant(0, self.element, self.lanes))
-            with when(~biases.is_null()):
-                bias.set((biases + (place.channel + channel)).load(self.lanes, count - channel))
+    def store(self, value: Value, offset: Value, channel: Value, count: Index | None) -> None:
+        """Finish a vector of outputs, and write it."""
+        if self.extras.residual:
+            value += (self.task.pointer("residual", self.element) + offset).load(self.lanes, count)
+        if self.extras.slopes:
+            value = select(value < 0, value * self.per_channel("slopes", channel, count), value)
+        floor = select(self.task.slot_value("relu") > 0, constant(0, self.element), -math.inf)
+        (self.y.start + offset).store(maximum(value, floor), count)
+
+    def bias(self, channel: Value, count: Index | None) -> Value:
+        biases, bias = self.task.pointer("bias", self.element), Variable(constant(0, self.element, self.lanes))
+        with when(~biases.is_null()):
+            bias.set((biases + channel).load(self.lanes, count))
+        return bias.get()
+
+    def write_pixels(self, run: Run, place: Place) -> None:
+        """With the channels last, vectors go from the transform straight to the image."""
+        side = self.method.side
+
+        def write_tile(offset: Value, channel: Value, count: Index | None) -> None:
+            bias, corner = self.bias(place.channel + channel, count), self.y.offset(place, channel, 0, offset * side)
+            rows, pixels = self.y.height - place.row, self.y.width - place.pixel - offset * side
+
+            def store(row: int, pixel: int, value: Value) -> None:
+                with when((rows > row) & (pixels > pixel)):
+                    where = corner + (self.y.width * row + pixel) * self.y.channels
+                    self.store(value + bias, where, place.channel + channel, count)
+
+            self.transform_outputs(run.index + offset, channel, store)
+
+        for offset in loop(run.count):
+            for channel in loop(0, place.channels, self.lanes):
+                for count in whole_or_part(place.channels - channel, self.lanes):
+                    write_tile(offset, channel, count)
+
+    def write_planes(self, run: Run, place: Place) -> None:
+        """With the channels first, they go through a strip, one vector of channels at a time."""
+        strip, side = self.results, self.method.side
+
+        def fill(offset: Value, channel: Value, bias: Value) -> None:
+            self.transform_outputs(
+                run.index + offset, channel, lambda row, pixel, value: strip.at(0, row, offset * side + pixel).store(value + bias)
+            )
+
+        for channel in loop(0, place.channels, self.lanes):
+            count = minimum(place.channels - channel, self.lanes)
+            bias = self.bias(place.channel + channel, count)
             for offset in loop(run.count):
-                self.transform_outputs(run.index + offset, offset, channel, bias.get())
-        self.y.write(place, self.results, self.finish)
+                fill(offset, channel, bias)
+            self.y.write_planes(place._replace(channel=place.channel + channel, channels=count), strip, self.store)
 
 
-def convolution(signature: Signature, method: Method, x_last: bool, y_last: bool, on_the_fly: bool) -> None:
+def convolution(signature: Signature, method: Method, x_last: bool, y_last: bool, extras: Extras) -> None:
     """Winograd marks, in "uneven", the tiles that the direct kernel must do again."""
     task = Task(signature)
-    tiles = _Convolution(task, method, x_last, y_last, on_the_fly)
+    tiles = _Convolution(task, method, x_last, y_last, extras)
     for first_tile, count in tiles.blocks():
         for run in tiles.runs(first_tile, count):
-            tiles.read_inputs(run)
+            tiles.x.read(tiles.input_place(run), tiles.strip)
             for offset in loop(run.count):
                 if method.winograd:
                     with when(~tiles.is_even(run, offset)):
@@ -164,4 +195,4 @@ def convolution(signature: Signature, method: Method, x_last: bool, y_last: bool
             outputs = minimum(tiles.outputs - first, task.integer("chunk"))
             tiles.multiply_chunk(count * method.rows, first, outputs)
             for run in tiles.runs(first_tile, count):
-                tiles.write_run(run, first, outputs)
+                (tiles.write_pixels if y_last else tiles.write_planes)(run, tiles.output_place(run, first, outputs))

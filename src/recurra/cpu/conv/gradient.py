@@ -4,13 +4,15 @@ Each share of the tiles has its own sums, and the shares depend on the shape alo
 """
 
 from recurra.cpu.conv.method import Method, transform
+from recurra.cpu.conv.panels import move
+from recurra.cpu.conv.slabs import slab_stride
 from recurra.cpu.conv.strips import Images, Strip
 from recurra.cpu.conv.tiles import Run, Tiles, output_strip, transform_into
-from recurra.descriptors.transforms import transforms, transposed
+from recurra.descriptors.transforms import transposed
 from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, loop
+from recurra.jit.control import Variable, loop, when
 from recurra.jit.shuffles import lane_sums
-from recurra.jit.values import I64, Index, Pointer, Value, constant, minimum, select
+from recurra.jit.values import I64, Index, Pointer, Value, constant, minimum, select, select_pointer
 from recurra.runtime.job import Task
 
 
@@ -19,6 +21,7 @@ class _Gradient(Tiles):
         super().__init__(task, method, x_last)
         self.dy = Images(task, "y", y_last, method.itemsize)
         self.gradients = Strip(self.scratch("results"), output_strip(method, self.lanes))
+        self.m_position = slab_stride(method, method.fly_depth * self.width)
         self.depth = self.inputs * (1 if method.winograd else method.taps)
 
     def moved(self, channel: Value, row: Index) -> Pointer:
@@ -32,7 +35,7 @@ class _Gradient(Tiles):
             source = Strip(self.gradients.at(channel, 0, offset * side), self.gradients.shape)
             result = self.moved(channel, (run.index + offset) * method.rows)
             if method.winograd:
-                matrix = transposed(transforms(side, method.kernel[0]).outputs)
+                matrix = transposed(method.matrices.outputs)
                 transform_into(matrix, source, result, self.task.integer("z_position"))
             else:
                 for pixel in range(method.rows):
@@ -56,7 +59,7 @@ class _Gradient(Tiles):
                 left = inputs + position * v_position
                 right = self.moved(channel, 0) + position * task.integer("z_position")
                 result = (
-                    self.scratch("m") + position * task.integer("m_position")
+                    self.scratch("m") + position * self.m_position
                     if method.winograd
                     else sums + start * width
                 )
@@ -69,13 +72,13 @@ class _Gradient(Tiles):
                     self._transform_back(self.scratch("m") + offset, sums + (start * width + offset), adds)
 
     def _transform_back(self, source: Pointer, result: Pointer, adds: Value) -> None:
-        method, stride = self.method, self.task.integer("m_position")
+        method, stride = self.method, self.m_position
 
         def store(row: int, column: int, value: Value) -> None:
             home = result + (row * method.kernel[1] + column) * self.inputs * self.width
             home.store(select(adds, value + home.load(self.lanes), value))
 
-        matrix = transposed(transforms(method.side, method.kernel[0]).weights)
+        matrix = transposed(method.matrices.weights)
         transform(
             matrix,
             lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes),
@@ -94,7 +97,7 @@ def weight_gradient(signature: Signature, method: Method, x_last: bool, y_last: 
     sums += (tiles.group * task.integer("panels") + first // tiles.width) * panel_size
     for first_tile, count in tiles.blocks():
         for run in tiles.runs(first_tile, count):
-            tiles.read_inputs(run)
+            tiles.x.read(tiles.input_place(run), tiles.strip)
             tiles.dy.read(tiles.output_place(run, first, end - first), tiles.gradients)
             for offset in loop(run.count):
                 tiles.transform_inputs(run, offset)
@@ -103,11 +106,11 @@ def weight_gradient(signature: Signature, method: Method, x_last: bool, y_last: 
                     of_inputs = tiles.energy(tiles.strip, offset, tiles.inputs, method.window[1])
                     exposure.add(of_inputs * tiles.energy(tiles.gradients, offset, end - first, method.side))
         for channel in loop(0, end - first, tiles.width):
-            tiles.accumulate(
-                count * method.rows,
-                channel,
-                sums + channel // tiles.width * panel_size,
-                blocks_done.get() > 0,
-            )
+            # If one block is all there is, its sums go straight to the caller's array.
+            is_all = count.equals(task.integer("tiles"))
+            panel = select_pointer(is_all, tiles.scratch("panel"), sums + channel // tiles.width * panel_size)
+            tiles.accumulate(count * method.rows, channel, panel, blocks_done.get() > 0)
+            with when(is_all):
+                move(task, method, panel, tiles.group, first + channel, 0, tiles.inputs)
         blocks_done.add(1)
     task.pointer("exposure", tiles.element)[task.index] = exposure.get()

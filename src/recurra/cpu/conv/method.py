@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from recurra.descriptors.transforms import Matrix
+from recurra.descriptors.transforms import Matrix, Transforms, transforms
 from recurra.jit.values import Value, fma
 
 
@@ -18,6 +18,18 @@ class Method(NamedTuple):
     kernel: tuple[int, int]
     itemsize: int
     vectors: int  # in a panel of output channels
+    on_the_fly: bool = (
+        False  # weights are transformed block by block, so that transform is made the cheap one
+    )
+
+    @property
+    def matrices(self) -> Transforms:
+        return transforms(self.side, self.kernel[0], monic=self.on_the_fly)
+
+    @property
+    def fly_depth(self) -> int:
+        """Input channels of one panel that are transformed at a time."""
+        return 64 if self.vectors <= 2 else 32
 
     @property
     def window(self) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """How to run a convolution. The method depends on the shape alone; threads change only the split."""
 
-import os
 from typing import NamedTuple
 
 from recurra.cpu.conv.method import Method
@@ -11,14 +10,12 @@ from recurra.jit import targets
 from recurra.runtime.job import LONGEST_TASK
 from recurra.runtime.memory import round_up
 
-E = lambda n, d: int(os.environ.get(n, d))
-
 _MEMORY_BYTES = 5  # a cycle: in a network, a layer's weights have left the cache since its last call
-_BLOCK_BYTES = E("BB", 256) << 10  # of transformed inputs and products
-_CHUNK = E("CH", 64)  # output channels whose products are held at once
-_SLAB = E("SL", 512)  # input channels in one sum
-_FLY_SLAB_BYTES = E("FS", 160) << 10  # of weights that are transformed just before their use
-_GRADIENT_SLAB = E("GS", 48)
+_BLOCK_BYTES = 256 << 10  # of transformed inputs and products
+_CHUNK = 64  # output channels whose products are held at once
+_SLAB = 512  # input channels in one sum
+_HEAVY_BYTES = 1 << 20  # of weights
+_GRADIENT_ROWS = 48  # at least, in a block: each block pays for a transform of all the weights
 _PARTIAL_SUM_BYTES = 16 << 20
 _MOST_SHARES = 32
 _WORTH_A_THREAD = 20_000  # cycles
@@ -40,7 +37,6 @@ class Problem(NamedTuple):
 
 class Plan(NamedTuple):
     method: Method
-    on_the_fly: bool
     chunk: int  # output channels
     slab: int  # of the depth
     block: int  # tiles
@@ -49,9 +45,13 @@ class Plan(NamedTuple):
     splits: int  # of the output channels
     cycles: float
 
+    @property
+    def stores_weights(self) -> bool:
+        return self.method.winograd and not self.method.on_the_fly
+
     def __str__(self) -> str:
         return (
-            f"{self.method}{', weights transformed on the fly' * self.on_the_fly}, blocks of {self.block} tiles, "
+            f"{self.method}{', weights transformed on the fly' * self.method.on_the_fly}, blocks of {self.block} tiles, "
             f"{self.shares} share(s) of tiles x {self.splits} of outputs"
         )
 
@@ -84,17 +84,17 @@ def _weight_vectors(d: ConvDescriptor, method: Method) -> int:
     return d.inputs * _vectors(method, round_up(d.outputs, panel_width(method)))
 
 
-def _cycles(problem: Problem, method: Method, on_the_fly: bool, live: bool) -> float:
+def _cycles(problem: Problem, method: Method, live: bool) -> float:
     d, vector_bytes = problem.descriptor, targets.current().vector_bytes
     arithmetic, weights = (
         problem.tiles(method.side) * sum(_tile_cycles(d, method)),
         _weight_vectors(d, method),
     )
-    is_stored = method.winograd and not on_the_fly
+    is_stored = method.winograd and not method.on_the_fly
     reading = weights * (method.positions if is_stored else method.taps) * vector_bytes / _MEMORY_BYTES
-    if on_the_fly:
+    if method.on_the_fly:
         passes = -(-problem.tiles(method.side) // _fly_block(method))
-        arithmetic = 1.08 * arithmetic + passes * weights * 1.6 * method.positions
+        arithmetic = 1.08 * arithmetic + passes * weights * 2.2 * method.positions
     making = reading / 2 if is_stored and live else 0
     return d.groups * (max(arithmetic, reading) + 0.3 * min(arithmetic, reading) + making)
 
@@ -111,24 +111,23 @@ def _methods(problem: Problem) -> list[Method]:
 
 
 def forward(problem: Problem, live: bool, threads: int) -> Plan:
-    options = [(method, fly) for method in _methods(problem) for fly in (False, True)[: 1 + method.winograd]]
-    if "FLY" in os.environ:
-        options = [o for o in options if o[1] == E("FLY", 0)]
-    method, on_the_fly = min(options, key=lambda option: _cycles(problem, *option, live))
-    return split(problem, method, on_the_fly, problem.tiles(method.side), threads)
+    options = [
+        m._replace(on_the_fly=fly) for m in _methods(problem) for fly in (False, True)[: 1 + m.winograd]
+    ]
+    method = min(options, key=lambda option: _cycles(problem, option, live))
+    return split(problem, method, problem.tiles(method.side), threads)
 
 
-def split(problem: Problem, method: Method, on_the_fly: bool, tiles: int, threads: int) -> Plan:
+def split(problem: Problem, method: Method, tiles: int, threads: int) -> Plan:
     d, width, height = problem.descriptor, panel_width(method), tile_rows(targets.current(), method.vectors)
     chunk, slab = min(round_up(d.outputs, width), round_up(_CHUNK, width)), min(_SLAB, method.depth(d.inputs))
-    if on_the_fly:
-        chunk, block = width * E("FC", 1), _fly_block(method)
-        slab = E("FS", 64)
+    if method.on_the_fly:
+        chunk, slab, block = width, method.fly_depth, _fly_block(method)
     else:
         # Large weights come from afar for each block, so a block must have rows enough to hide that.
         row_bytes = method.positions * (method.depth(d.inputs) + chunk) * method.itemsize
-        is_heavy = method.positions * method.depth(d.inputs) * d.outputs * method.itemsize > E("HV", 1) << 20
-        rows = max(_BLOCK_BYTES // row_bytes // height, E("HR", 8) if is_heavy else E("LR", 2)) * height
+        is_heavy = method.positions * method.depth(d.inputs) * d.outputs * method.itemsize > _HEAVY_BYTES
+        rows = max(_BLOCK_BYTES // row_bytes // height, 8 if is_heavy else 2) * height
         block = max(1, min(rows, 48 * height) // method.rows)
     inputs, rest = _tile_cycles(d, method)
     reading = _weight_vectors(d, method) * (method.positions if method.winograd else method.taps) * 2.5
@@ -151,7 +150,7 @@ def split(problem: Problem, method: Method, on_the_fly: bool, tiles: int, thread
     own = -(-tiles // shares)
     blocks = max(1, (own + block * 3 // 4) // block)  # a little over is better than a small block more
     block = round_up(-(-own // blocks), height if blocks > 1 and method.winograd else unit)
-    return Plan(method, on_the_fly, chunk, slab, block, unit, shares, splits, cycles)
+    return Plan(method, chunk, slab, block, unit, shares, splits, cycles)
 
 
 def gradient(problem: Problem, threads: int) -> Plan:
@@ -163,9 +162,10 @@ def gradient(problem: Problem, threads: int) -> Plan:
         return d.groups * (tiles * sum(_tile_cycles(d, method)) + back)
 
     method = min(_methods(problem), key=cost)
+    method = method._replace(on_the_fly=method.winograd)
     tiles, width = problem.tiles(method.side), panel_width(method)
     row_bytes = method.positions * (method.depth(d.inputs) + d.outputs) * method.itemsize
-    block = max(1, min(max(E("GB", 48), _BLOCK_BYTES // row_bytes), 256) // method.rows)
+    block = max(1, min(max(_GRADIENT_ROWS, _BLOCK_BYTES // row_bytes), 256) // method.rows)
     weight_bytes = d.groups * d.inputs * round_up(d.outputs, width) * method.taps * method.itemsize
     most = max(1, min(_MOST_SHARES, tiles // (2 * block), _PARTIAL_SUM_BYTES // weight_bytes))
     shares = 1 << most.bit_length() - 1
@@ -176,14 +176,5 @@ def gradient(problem: Problem, threads: int) -> Plan:
         -(-d.outputs // width),
         max(-(-threads // (shares * d.groups)), int(cost(method) // (50 * LONGEST_TASK * shares * d.groups))),
     )
-    return Plan(
-        method,
-        False,
-        width,
-        min(_GRADIENT_SLAB, method.depth(d.inputs)),
-        block,
-        1,
-        shares,
-        splits,
-        cost(method),
-    )
+    slab = method.fly_depth if method.winograd else _SLAB
+    return Plan(method, width, slab, block, 1, shares, splits, cost(method))

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from recurra.cpu.conv import weights
-from recurra.cpu.conv.forward import convolution
+from recurra.cpu.conv import panels, slabs
+from recurra.cpu.conv.forward import Extras, convolution
 from recurra.cpu.conv.gradient import weight_gradient
 from recurra.cpu.conv.method import Method
+from recurra.cpu.conv.panels import Order
 from recurra.cpu.conv.plan import Plan, Problem, panel_width
 from recurra.cpu.conv.product import panel_product
 from recurra.cpu.conv.strips import image_arguments
@@ -18,7 +19,7 @@ from recurra.runtime.memory import LINE, padded_stride, round_up
 
 
 class Source(NamedTuple):
-    """The input images, and the layouts of those and of the outputs."""
+    """The input images, the layouts of those and of the outputs, and what else goes into the outputs."""
 
     height: int
     width: int
@@ -26,26 +27,7 @@ class Source(NamedTuple):
     left: int
     x_last: bool
     y_last: bool
-
-
-class Strides(NamedTuple):
-    """Where a caller's weights lie, in elements."""
-
-    start: int
-    group_stride: int
-    output_stride: int
-    input_stride: int
-    tap_stride: int
-
-    def backward(self, taps: int) -> "Strides":
-        """The weights that take the outputs' gradient to the inputs': flipped, with the channels swapped."""
-        return Strides(
-            (taps - 1) * self.tap_stride,
-            self.group_stride,
-            self.input_stride,
-            self.output_stride,
-            -self.tap_stride,
-        )
+    extras: Extras = Extras()
 
 
 def _sizes(d: ConvDescriptor, method: Method) -> dict[str, int]:
@@ -56,33 +38,37 @@ def packed_bytes(d: ConvDescriptor, method: Method) -> int:
     return d.groups * round_up(d.outputs, panel_width(method)) * d.inputs * method.taps * method.itemsize
 
 
+def _array(
+    recording: Recording, d: ConvDescriptor, method: Method, order: Order | None, stores: bool = False
+) -> dict[str, int]:
+    """The arguments for live weights, in the slot "weights", or zeros if a snapshot stands for them."""
+    if order is None:
+        return dict.fromkeys(("move", "array", "output_stride", "input_stride", "tap_stride"), 0)
+    return panels.array_arguments(order, method, recording.slot("weights"), d.inputs, d.outputs, stores)
+
+
 def move_weights(
-    recording: Recording,
-    d: ConvDescriptor,
-    method: Method,
-    array: int,
-    strides: Strides,
-    packed: int,
-    shares: int = 0,
+    recording: Recording, d: ConvDescriptor, method: Method, order: Order, packed: int, shares: int = 0
 ) -> None:
-    """Gather `array` into panels or, given `shares`, scatter the sum of that many sets of panels to it."""
+    """Fill panels from the slot "weights" or, given `shares`, store the sum of that many sets of panels there."""
     size, sizes = packed_bytes(d, method), _sizes(d, method)
-    arguments = (
-        sizes | strides._asdict() | {"array": array + strides.start * method.itemsize, "packed": packed}
-    )
-    arguments |= {"shares": shares, "share_size": size // method.itemsize}
-    compiled = kernel(
-        weights.scatter_sums if shares else weights.gather, method._replace(winograd=False, side=1)
-    )
-    recording.add(compiled, arguments, cycles=size / 4, tasks=d.groups * sizes["panels"])
+    arguments = sizes | _array(recording, d, method, order, shares > 0)
+    arguments |= {"packed": packed, "shares": shares, "share_size": size // method.itemsize}
+    compiled = kernel(panels.move_all, method._replace(winograd=False, side=1, on_the_fly=False))
+    recording.add(compiled, arguments, cycles=size * (3 + shares) / 16, tasks=d.groups * sizes["panels"])
     recording.next_round()
 
 
 def _slab_size(plan: Plan) -> int:
-    width = panel_width(plan.method)
-    size = weights.slab_stride(plan.method, width, plan.chunk // width, plan.slab)
-    assert isinstance(size, int)
-    return size * plan.method.positions
+    return (plan.chunk * plan.slab + LINE // plan.method.itemsize) * plan.method.positions
+
+
+def _weights(recording: Recording, d: ConvDescriptor, plan: Plan, order: Order | None) -> dict[str, int]:
+    """What `transform_panel` takes."""
+    size = plan.slab * plan.method.taps * panel_width(plan.method) * (order is not None)
+    staging = recording.scratch("staging", recording.threads * size * plan.method.itemsize)
+    arguments = {"staging": staging, "staging_size": size, "packed": 0 if order else recording.slot("packed")}
+    return arguments | _array(recording, d, plan.method, order) | {"slab_size": _slab_size(plan)}
 
 
 def slabs_bytes(d: ConvDescriptor, plan: Plan) -> int:
@@ -95,12 +81,14 @@ def slabs_bytes(d: ConvDescriptor, plan: Plan) -> int:
     )
 
 
-def transform_weights(recording: Recording, d: ConvDescriptor, plan: Plan, packed: int, slabs: int) -> None:
-    arguments = _sizes(d, plan.method) | {"packed": packed, "slabs": slabs, "slab_size": _slab_size(plan)}
-    arguments |= {"chunk": plan.chunk, "slab": plan.slab}
+def transform_weights(
+    recording: Recording, d: ConvDescriptor, plan: Plan, order: Order | None, result: int
+) -> None:
+    arguments = _sizes(d, plan.method) | _weights(recording, d, plan, order)
+    arguments |= {"slabs": result, "chunk": plan.chunk, "slab": plan.slab}
     tasks = d.groups * -(-d.outputs // plan.chunk)
     recording.add(
-        kernel(weights.transform_all, plan.method), arguments, cycles=slabs_bytes(d, plan) / 12, tasks=tasks
+        kernel(slabs.transform_all, plan.method), arguments, cycles=slabs_bytes(d, plan) / 12, tasks=tasks
     )
     recording.next_round()
 
@@ -155,42 +143,58 @@ def _arguments(
 
 
 def convolve(
-    recording: Recording, problem: Problem, source: Source, plan: Plan, given: dict[str, int]
+    recording: Recording, problem: Problem, source: Source, plan: Plan, order: Order | None, chosen: int = 0
 ) -> None:
-    """`given` has the weights, "packed" and "slabs", and may choose tiles, with "chosen" and "tiles"."""
-    method = plan.method
+    """Weights are live, in `order`, or else in the slots "packed" and "slabs".
+
+    With `chosen`, only that many tiles are done, which the slot "chosen" lists.
+    """
+    d, method = problem.descriptor, plan.method
+    given = _weights(recording, d, plan, order) | {"slabs": 0}
+    if order and not method.winograd:
+        given["packed"] = recording.scratch("packed", packed_bytes(d, method))
+        move_weights(recording, d, method, order, given["packed"])
+    elif plan.stores_weights and order:
+        given["slabs"] = recording.scratch("slabs", slabs_bytes(d, plan))
+        transform_weights(recording, d, plan, order, given["slabs"])
+    elif plan.stores_weights:
+        given["slabs"] = recording.slot("slabs")
+    if chosen:
+        given |= {"chosen": recording.slot("chosen"), "tiles": chosen}
     m_row = padded_stride(plan.chunk, method.itemsize) if plan.chunk * method.itemsize > 256 else plan.chunk
     m_position = _odd_lines(plan.block * method.rows * m_row, method.itemsize)
-    buffers = {"m": m_position * method.positions, "u": _slab_size(plan) * plan.on_the_fly}
-    arguments = _arguments(recording, problem, source, plan, plan.chunk, buffers) | given
+    buffers = {"m": m_position * method.positions, "u": _slab_size(plan) * method.on_the_fly}
+    arguments = _arguments(recording, problem, source, plan, 1, buffers) | given
     arguments |= {
         name: recording.slot(name) for name in ("bias", "residual", "slopes", "relu", "uneven", "evenness")
     }
-    arguments |= {"m_row": m_row, "m_position": m_position, "slab_size": _slab_size(plan)}
+    arguments |= {"m_row": m_row, "m_position": m_position}
     arguments["product"] = kernel(panel_product, method.itemsize, method.vectors, False).address
-    compiled = kernel(convolution, method, source.x_last, source.y_last, plan.on_the_fly)
+    compiled = kernel(convolution, method, source.x_last, source.y_last, source.extras)
     recording.add(
         compiled, arguments, cycles=plan.cycles, tasks=problem.descriptor.groups * plan.shares * plan.splits
     )
     recording.notes.append(str(plan))
 
 
-def differentiate(
-    recording: Recording, problem: Problem, source: Source, plan: Plan, strides: Strides
-) -> None:
+def differentiate(recording: Recording, problem: Problem, source: Source, plan: Plan, order: Order) -> None:
     """From the slots "x" and "y", which holds the outputs' gradient, to "weights" and "exposure"."""
     d, method, width = problem.descriptor, plan.method, panel_width(plan.method)
     held = -(-_sizes(d, method)["panels"] // plan.splits) * width
     z_position = _odd_lines(plan.block * method.rows * width, method.itemsize)
-    m_position = _odd_lines(plan.slab * width, method.itemsize)
-    buffers = {"z": held // width * method.positions * z_position, "m": m_position * method.positions}
-    sums = recording.scratch("sums", plan.shares * packed_bytes(d, method))
-    arguments = _arguments(recording, problem, source, plan, held, buffers)
-    arguments |= {"z_position": z_position, "m_position": m_position, "exposure": recording.slot("exposure")}
+    buffers = {"z": held // width * method.positions * z_position, "m": _slab_size(plan)}
+    is_one_block = plan.block == problem.tiles(method.side)
+    buffers["panel"] = d.inputs * method.taps * width * is_one_block
+    sums = 0 if is_one_block else recording.scratch("sums", plan.shares * packed_bytes(d, method))
+    arguments = _arguments(recording, problem, source, plan, held, buffers) | _array(
+        recording, d, method, order, stores=True
+    )
+    arguments |= {"z_position": z_position, "exposure": recording.slot("exposure")}
     arguments |= {"packed": sums, "share_size": packed_bytes(d, method) // method.itemsize}
     arguments["product"] = kernel(panel_product, method.itemsize, method.vectors, True).address
     compiled = kernel(weight_gradient, method, source.x_last, source.y_last)
     recording.add(compiled, arguments, cycles=plan.cycles, tasks=d.groups * plan.shares * plan.splits)
-    recording.next_round()
-    move_weights(recording, d, method, recording.slot("weights"), strides, sums, plan.shares)
+    if not is_one_block:
+        recording.next_round()
+        move_weights(recording, d, method, order, sums, plan.shares)
     recording.notes.append(str(plan))

@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 from recurra.jit.control import loop, when, whole_or_part
 from recurra.jit.shuffles import transpose
-from recurra.jit.values import FLOATS, Index, Pointer, Value, constant, minimum, select, target
+from recurra.jit.values import (
+    FLOATS,
+    Index,
+    Pointer,
+    Value,
+    constant,
+    minimum,
+    select,
+    target,
+)
 from recurra.runtime.job import Task
 from recurra.runtime.memory import LINE, round_up
 
@@ -126,34 +135,14 @@ class Images:
                             for offset, value in enumerate(square):
                                 strip.at(channel, row, pixel + offset).store(value)
 
-    def write(
-        self, place: Place, strip: Strip, finish: Callable[[Value, Value, Value, Index | None], Value]
-    ) -> None:
-        """Store what lies inside the image. `finish(value, offset, channel, count)` comes last."""
+    def write_planes(self, place: Place, strip: Strip, store: Callable[[Value, Value, Value, Index | None], None]) -> None:
+        """Call `store(pixels, offset, channel, count)` for what lies inside the image of one vector of channels."""
         rows = minimum(self.height - place.row, strip.shape.rows)
         pixels, lanes = minimum(place.pixels, self.width - place.pixel), self.lanes
-
-        def store(value: Value, channel: Value, row: Value, pixel: Value, count: Index | None) -> None:
-            offset = self.offset(place, channel, row, pixel)
-            (self.start + offset).store(finish(value, offset, place.channel + channel, count), count)
-
-        if self.channels_last:
-            for row in loop(rows):
-                for pixel in loop(pixels):
-                    for channel in loop(0, place.channels, lanes):
-                        for count in whole_or_part(place.channels - channel, lanes):
-                            store(strip.load(channel, row, pixel), channel, row, pixel, count)
-            return
-        for channel in loop(0, place.channels, lanes):
-            for row in loop(rows):
-                for pixel in loop(0, pixels, lanes):  # turn each square of the strip over, in place
-                    homes = [strip.at(channel, row, pixel + offset) for offset in range(lanes)]
-                    for home, value in zip(
-                        homes, transpose([home.load(lanes) for home in homes]), strict=True
-                    ):
-                        home.store(value)
-            for lane in loop(minimum(place.channels - channel, lanes)):
-                for row in loop(rows):
-                    for pixel in loop(0, pixels, lanes):
-                        for count in whole_or_part(pixels - pixel, lanes, half=True):
-                            store(strip.load(channel, row, pixel + lane), channel + lane, row, pixel, count)
+        for row in loop(rows):
+            for pixel in loop(0, pixels, lanes):
+                square = transpose([strip.load(0, row, pixel + offset) for offset in range(lanes)])
+                for count in whole_or_part(pixels - pixel, lanes, half=True):
+                    for lane, value in enumerate(square):
+                        with when(place.channels > lane):
+                            store(value, self.offset(place, lane, row, pixel), place.channel + lane, count)

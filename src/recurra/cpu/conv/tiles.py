@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from recurra.cpu.conv.method import Method, transform
 from recurra.cpu.conv.strips import RUN_PIXELS, Images, Place, Strip, StripShape
-from recurra.descriptors.transforms import Matrix, transforms
+from recurra.descriptors.transforms import Matrix
 from recurra.jit.control import Variable, call, loop, repeat_while, when
 from recurra.jit.values import FLOATS, I8, I64, Index, Pointer, Value, constant, fma, minimum, target
 from recurra.runtime.job import Task
@@ -88,10 +88,10 @@ class Tiles:
             run.count * self.method.side,
         )
 
-    def read_inputs(self, run: Run) -> None:
+    def input_place(self, run: Run) -> Place:
         row, pixel = run.row - self.task.integer("top"), run.pixel - self.task.integer("left")
         pixels = run.count * self.method.side + self.strip.shape.extra
-        self.x.read(Place(run.image, self.group * self.inputs, row, pixel, self.inputs, pixels), self.strip)
+        return Place(run.image, self.group * self.inputs, row, pixel, self.inputs, pixels)
 
     def transformed(self, row: Index, depth: Index) -> Pointer:
         """Position 0 of the transformed inputs, which lie by slab of depth, position, row and depth."""
@@ -103,7 +103,7 @@ class Tiles:
         method, strip, lanes = self.method, self.strip, self.lanes
         corner, row = offset * method.side, (run.index + offset) * method.rows
         if method.winograd:
-            matrix, stride = transforms(method.side, method.kernel[0]).inputs, self.task.integer("v_position")
+            matrix, stride = method.matrices.inputs, self.task.integer("v_position")
             slab = self.task.integer("slab")
             for start in loop(0, self.inputs, slab):
                 home = self.transformed(row, start)
