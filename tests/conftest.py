@@ -10,8 +10,12 @@ from hypothesis import settings
 
 import recurra
 from recurra.jit import targets
+from recurra.layers import dropout
 from recurra.runtime import machine
+from recurra.stack import convolution
 from recurra.stack.engine import engine_for
+from recurra.torch.bridge import engine_of
+from recurra.torch.recurrent import _shortcut
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,11 +29,23 @@ def kernel_cache(tmp_path_factory):
     os.environ.setdefault("RECURRA_CACHE_DIR", str(shared / "kernels"))
 
 
+def _forget_jobs():
+    for cache in (
+        engine_for,
+        engine_of,
+        _shortcut,
+        dropout._job,
+        convolution._forward_job,
+        convolution._gradient_job,
+    ):
+        cache.cache_clear()
+
+
 @pytest.fixture
 def fresh_engines():
-    engine_for.cache_clear()
+    _forget_jobs()
     yield
-    engine_for.cache_clear()
+    _forget_jobs()
 
 
 @pytest.fixture(params=targets.available())

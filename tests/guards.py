@@ -27,7 +27,9 @@ def guarded_bytes(size):
 
 
 def guarded(array):
-    copy = guarded_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy = np.ndarray(
+        array.shape, array.dtype, guarded_bytes(array.nbytes), strides=array.strides if array.size else None
+    )
     copy[...] = array
     return copy
 

@@ -113,7 +113,8 @@ def assert_close(found, expected, tolerance=None):
     found, expected = (each.detach().numpy() if torch.is_tensor(each) else each for each in (found, expected))
     assert found.shape == expected.shape
     bound = tolerance or {"float32": 2e-6, "float64": 1e-13}[found.dtype.name]
-    assert np.linalg.norm(found - expected.astype(np.float64)) <= bound * np.linalg.norm(expected)
+    error, size = np.linalg.norm(found - expected.astype(np.float64)), np.linalg.norm(expected)
+    assert error <= bound * size, f"off by {error:.2g} in {size:.2g}, shape {found.shape}"
 
 
 def check(rnn, x, **arguments):

@@ -1,5 +1,7 @@
 """Layers and inputs for tests."""
 
+import importlib
+
 import guards
 import numpy as np
 
@@ -75,3 +77,19 @@ def everything(rnn, steps=6, rows=5, seed=3):
         "resets": generator.random((steps, rows)) < 0.3,
         "reset_state": state(rnn, rows, seed=7),
     }
+
+
+def unaligned(x):
+    return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+
+
+FORMS = {
+    "fortran": np.asfortranarray,
+    "sliced": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+    "reversed": lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+    "unaligned and read-only": unaligned,
+    "byte-swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "float64": lambda x: x.astype(np.float64),
+    "list": lambda x: x.tolist(),
+    "tensor": lambda x: importlib.import_module("torch").tensor(x, requires_grad=True),
+}

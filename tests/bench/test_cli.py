@@ -43,6 +43,16 @@ def test_bench_races_the_installed_peers_on_named_rows_and_own_shapes(capsys, th
 
 
 @pytest.mark.parametrize(
+    "suite, row",
+    [(suite, "lstm,input=3,hidden=5,steps=4,batch=2") for suite in ("live", "frozen", "train", "resets")]
+    + [(suite, "input=16,output=16,side=6") for suite in ("conv", "conv-first", "conv-train")],
+)
+def test_every_suite_runs(capsys, threads, suite, row):
+    cli.main(["bench", row, "--suite", suite, "--json", *QUICK])
+    assert json.loads(capsys.readouterr().out)["geometric_mean"] > 0
+
+
+@pytest.mark.parametrize(
     "row", ["nothing", "lstm,input=3", "lstm,input=3,hidden=0", "lstm,input=3,hidden=4,batch=0"]
 )
 def test_a_wrong_row_is_explained(capsys, row):

@@ -49,7 +49,6 @@ SEED = 0xFEDCBA9876543210
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("size", [0, 1, 15, 17, 64, 4096, 4096 * 9 + 70])
 def test_masks_are_the_documented_ones_on_every_target(target, guard_pages, threads, dtype, size):
-    recurra.layers.dropout._job.cache_clear()
     threads(size % 5 + 1)
     x, descriptor = samples.normal(size, dtype=dtype), DropoutDescriptor(0.25, SEED)
     for counter in range(2):

@@ -104,26 +104,10 @@ def test_a_long_sequence_equals_two_chunks_in_scratch_that_does_not_grow():
         assert sizes[1] < 1.1 * sizes[0] < 20e6
 
 
-def unaligned(x):
-    return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
-
-
-FORMS = {
-    "fortran": np.asfortranarray,
-    "sliced": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
-    "reversed": lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
-    "unaligned and read-only": unaligned,
-    "byte-swapped": lambda x: x.astype(x.dtype.newbyteorder()),
-    "float64": lambda x: x.astype(np.float64),
-    "list": lambda x: x.tolist(),
-    "tensor": lambda x: torch.tensor(x, requires_grad=True),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", samples.FORMS)
 @pytest.mark.parametrize("lengths", [None, [2, 6, 3]])
 def test_arrays_in_any_form(form, lengths):
-    rnn, change = samples.layer(), FORMS[form]
+    rnn, change = samples.layer(), samples.FORMS[form]
     x, state = samples.inputs(rnn), samples.state(rnn)
     other = rnn.with_weights(
         {name: change(np.atleast_2d(w))[0] if w.ndim == 1 else change(w) for name, w in rnn.weights.items()}

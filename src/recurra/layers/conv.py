@@ -138,6 +138,11 @@ class Conv2d:
         )
         return self._images_out(y, np.ndim(x) == 4)
 
+    def prepare(self) -> Self:
+        """Compile every kernel that a call on contiguous images can need, so that none has to."""
+        convolution.prepare(self.descriptor, self._last, self._epilogue.slopes is not None)
+        return self
+
     def vjp(
         self, x: Any, residual: Any = None
     ) -> tuple[Array, Callable[[Any], tuple[Array, dict[str, Array]]]]:

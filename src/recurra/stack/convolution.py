@@ -6,13 +6,14 @@ the channels last.
 
 import dataclasses
 import functools
+import itertools
 import logging
 from typing import NamedTuple
 
 import numpy as np
 
 from recurra.cpu.conv import plan, record
-from recurra.cpu.conv.forward import Extras
+from recurra.cpu.conv.outputs import Extras
 from recurra.cpu.conv.panels import Order
 from recurra.cpu.conv.plan import Plan, Problem
 from recurra.cpu.conv.record import Source
@@ -107,7 +108,13 @@ def _convolve(
     y = empty_images((problem.images, d.groups * d.outputs, problem.height, problem.width), x.dtype, y_last)
     if not y.size:
         return y
-    source = Source(*x.shape[2:], *corner, x_last, y_last, Extras(epilogue.residual is not None, epilogue.slopes is not None))
+    source = Source(
+        *x.shape[2:],
+        *corner,
+        x_last,
+        y_last,
+        Extras(epilogue.residual is not None, epilogue.slopes is not None),
+    )
     live = None if isinstance(weights, Snapshot) else weights[1]
     job, chosen = _forward_job(problem, source, live, threads)
     uneven = np.zeros(problem.tiles(chosen.method.side) * chosen.method.winograd, bool)
@@ -133,6 +140,19 @@ def _convolve(
             arrays,
         )
     return y
+
+
+def prepare(d: ConvDescriptor, channels_last: bool, slopes: bool) -> None:
+    problem = Problem(d, 1, 1, 1)
+    for method, residual in itertools.product(plan.every_method(d), (False, True)):
+        source, how = (
+            Source(1, 1, 0, 0, channels_last, channels_last, Extras(residual, slopes)),
+            plan.split(problem, method, 1, 1),
+        )
+        record.convolve(Recording(1), problem, source, how, None)
+        if how.stores_weights:
+            record.transform_weights(Recording(1), d, how, None, 0)
+    record.move_weights(Recording(1), d, plan.method_for(d, False, 1), Order(False), 0)
 
 
 def _problem(d: ConvDescriptor, x: Array) -> Problem:

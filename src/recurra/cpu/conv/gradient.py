@@ -29,6 +29,27 @@ class _Gradient(Tiles):
         panel = channel // self.width * self.task.integer("z_position") * self.method.positions
         return self.scratch("z") + panel + channel % self.width + row * self.width
 
+    def copy_windows(self, run: Run, offset: Value) -> None:
+        """The direct method's inputs: for each output pixel, a row of all that lies under the kernel."""
+        method, strip, lanes = self.method, self.strip, self.lanes
+        last = (self.inputs - 1) // lanes * lanes
+        for pixel in loop(method.rows):
+            home = self.scratch("v") + ((run.index + offset) * method.rows + pixel) * self.task.integer(
+                "v_row"
+            )
+            for step in loop(
+                0, self.inputs, lanes
+            ):  # downwards, so that a last vector's spare lanes are written over
+                corner = strip.at(
+                    last - step, pixel // method.side, offset * method.side + pixel % method.side
+                )
+                for down in loop(method.kernel[0]):
+                    for along in range(method.kernel[1]):
+                        tap = down * method.kernel[1] + along
+                        home[tap * self.inputs + last - step] = Strip(corner, strip.shape).load(
+                            0, down, along
+                        )
+
     def transform_gradients(self, run: Run, offset: Value, count: Value) -> None:
         method, side = self.method, self.method.side
         for channel in loop(0, count, self.lanes):
@@ -100,7 +121,7 @@ def weight_gradient(signature: Signature, method: Method, x_last: bool, y_last: 
             tiles.x.read(tiles.input_place(run), tiles.strip)
             tiles.dy.read(tiles.output_place(run, first, end - first), tiles.gradients)
             for offset in loop(run.count):
-                tiles.transform_inputs(run, offset)
+                (tiles.transform_inputs if method.winograd else tiles.copy_windows)(run, offset)
                 tiles.transform_gradients(run, offset, end - first)
                 if method.winograd:
                     of_inputs = tiles.energy(tiles.strip, offset, tiles.inputs, method.window[1])

@@ -1,7 +1,7 @@
-"""The two ways to convolve a tile. Both transform a window, multiply position by position, and transform back.
+"""The two ways to convolve a tile, and Winograd's transforms as code.
 
-Direct convolution is the plain case: one position, with a row for each output pixel that holds all
-the inputs under the kernel.
+For the weights' gradient, direct convolution is the plain case of Winograd's: one position, with a row
+for each output pixel that holds all the inputs under the kernel.
 """
 
 from collections.abc import Callable, Sequence

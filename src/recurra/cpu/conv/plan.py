@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from recurra.cpu.conv.method import Method
+from recurra.cpu.conv.strips import RUN_PIXELS
 from recurra.cpu.multiply import Panels
 from recurra.cpu.tile import tile_rows
 from recurra.descriptors.conv import TILES, ConvDescriptor
@@ -17,6 +18,7 @@ _SLAB = 512  # input channels in one sum
 _HEAVY_BYTES = 1 << 20  # of weights
 _GRADIENT_ROWS = 48  # at least, in a block: each block pays for a transform of all the weights
 _PARTIAL_SUM_BYTES = 16 << 20
+_DIRECT_SIDE = 4
 _MOST_SHARES = 32
 _WORTH_A_THREAD = 20_000  # cycles
 
@@ -74,10 +76,11 @@ def _vectors(method: Method, channels: int) -> int:
 def _tile_cycles(d: ConvDescriptor, method: Method) -> tuple[float, float]:
     """For one tile's inputs, and for its products and outputs."""
     window = method.window[0] * method.window[1]
-    moves = 4 * window if method.winograd else window + 1.5 * method.rows * method.taps
+    moves = 4 * window if method.winograd else 3 * window
     outputs = _vectors(method, round_up(d.outputs, panel_width(method)))
     products = method.positions * method.rows * (method.depth(d.inputs) + 4) / 2
-    return _vectors(method, d.inputs) * moves + 100, outputs * (products + 1.5 * window + 2 * method.side**2)
+    finish = 3 * window if method.winograd else 0
+    return _vectors(method, d.inputs) * moves + 200 * method.winograd, outputs * (products + finish)
 
 
 def _weight_vectors(d: ConvDescriptor, method: Method) -> int:
@@ -90,11 +93,18 @@ def _cycles(problem: Problem, method: Method, live: bool) -> float:
         problem.tiles(method.side) * sum(_tile_cycles(d, method)),
         _weight_vectors(d, method),
     )
+    if not method.winograd:  # it skips the pixels outside the image
+        arithmetic *= (
+            problem.images
+            * problem.height
+            * max(problem.width, 3)
+            / (problem.tiles(method.side) * method.rows)
+        )
     is_stored = method.winograd and not method.on_the_fly
     reading = weights * (method.positions if is_stored else method.taps) * vector_bytes / _MEMORY_BYTES
     if method.on_the_fly:
         passes = -(-problem.tiles(method.side) // _fly_block(method))
-        arithmetic = 1.08 * arithmetic + passes * weights * 2.2 * method.positions
+        arithmetic = 1.08 * arithmetic + passes * weights * 2.7 * method.positions
     making = reading / 2 if is_stored and live else 0
     return d.groups * (max(arithmetic, reading) + 0.3 * min(arithmetic, reading) + making)
 
@@ -103,18 +113,20 @@ def _fly_block(method: Method) -> int:
     return 2304 // method.positions
 
 
-def _methods(problem: Problem) -> list[Method]:
-    d = problem.descriptor
-    winograd = [method_for(d, True, side) for side in TILES.get(d.kernel, ()) if d.tile in ("auto", side)]
-    direct_side = min((4, 2, 1), key=lambda side: problem.tiles(side) * (side**2 + 0.3))
-    return winograd + [method_for(d, False, direct_side)] * (d.tile in ("auto", "direct"))
+def every_method(d: ConvDescriptor) -> list[Method]:
+    """Those that a forward call may use. Uneven tiles of either side are done again directly."""
+    sides = [side for side in TILES.get(d.kernel, ()) if d.tile in ("auto", side)]
+    winograd = [method_for(d, True, side)._replace(on_the_fly=fly) for side in sides for fly in (False, True)]
+    return winograd + [method_for(d, False, side) for side in sorted({_DIRECT_SIDE, *sides}, reverse=True)]
+
+
+def _methods(d: ConvDescriptor) -> list[Method]:
+    is_forced = isinstance(d.tile, int)
+    return [m for m in every_method(d) if m.winograd or (m.side == _DIRECT_SIDE and not is_forced)]
 
 
 def forward(problem: Problem, live: bool, threads: int) -> Plan:
-    options = [
-        m._replace(on_the_fly=fly) for m in _methods(problem) for fly in (False, True)[: 1 + m.winograd]
-    ]
-    method = min(options, key=lambda option: _cycles(problem, option, live))
+    method = min(_methods(problem.descriptor), key=lambda option: _cycles(problem, option, live))
     return split(problem, method, problem.tiles(method.side), threads)
 
 
@@ -123,12 +135,14 @@ def split(problem: Problem, method: Method, tiles: int, threads: int) -> Plan:
     chunk, slab = min(round_up(d.outputs, width), round_up(_CHUNK, width)), min(_SLAB, method.depth(d.inputs))
     if method.on_the_fly:
         chunk, slab, block = width, method.fly_depth, _fly_block(method)
+    elif not method.winograd:
+        chunk, block = width, RUN_PIXELS
     else:
         # Large weights come from afar for each block, so a block must have rows enough to hide that.
         row_bytes = method.positions * (method.depth(d.inputs) + chunk) * method.itemsize
         is_heavy = method.positions * method.depth(d.inputs) * d.outputs * method.itemsize > _HEAVY_BYTES
         rows = max(_BLOCK_BYTES // row_bytes // height, 8 if is_heavy else 2) * height
-        block = max(1, min(rows, 48 * height) // method.rows)
+        block = min(rows, 48 * height)
     inputs, rest = _tile_cycles(d, method)
     reading = _weight_vectors(d, method) * (method.positions if method.winograd else method.taps) * 2.5
     cycles = d.groups * (tiles * (inputs + rest) + reading)
@@ -161,8 +175,7 @@ def gradient(problem: Problem, threads: int) -> Plan:
         back = _weight_vectors(d, method) * 3 * method.positions * method.winograd * (1 + tiles // 64)
         return d.groups * (tiles * sum(_tile_cycles(d, method)) + back)
 
-    method = min(_methods(problem), key=cost)
-    method = method._replace(on_the_fly=method.winograd)
+    method = min((method for method in _methods(d) if method.on_the_fly == method.winograd), key=cost)
     tiles, width = problem.tiles(method.side), panel_width(method)
     row_bytes = method.positions * (method.depth(d.inputs) + d.outputs) * method.itemsize
     block = max(1, min(max(_GRADIENT_ROWS, _BLOCK_BYTES // row_bytes), 256) // method.rows)

@@ -3,14 +3,16 @@
 from typing import NamedTuple
 
 from recurra.cpu.conv import panels, slabs
-from recurra.cpu.conv.forward import Extras, convolution
+from recurra.cpu.conv.direct import direct
 from recurra.cpu.conv.gradient import weight_gradient
 from recurra.cpu.conv.method import Method
+from recurra.cpu.conv.outputs import Extras
 from recurra.cpu.conv.panels import Order
 from recurra.cpu.conv.plan import Plan, Problem, panel_width
 from recurra.cpu.conv.product import panel_product
 from recurra.cpu.conv.strips import image_arguments
 from recurra.cpu.conv.tiles import input_strip, output_strip
+from recurra.cpu.conv.winograd import winograd
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.compiler import kernel
@@ -113,11 +115,11 @@ def _arguments(
         round_up(plan.slab, lanes) if method.winograd else method.depth(d.inputs) + lanes, itemsize
     )
     v_position = _odd_lines(rows * v_row, itemsize)
-    buffers = buffers | {
+    buffers = {
         "strip": input_strip(method, lanes).size(d.inputs),
         "results": output_strip(method, lanes).size(outputs_held),
         "v": v_position * (method.positions * -(-d.inputs // plan.slab) if method.winograd else 1),
-    }
+    } | buffers
     offsets, size = {}, 0
     for name, elements in buffers.items():
         offsets[name], size = size * itemsize, size + round_up(elements, LINE // itemsize)
@@ -164,13 +166,18 @@ def convolve(
     m_row = padded_stride(plan.chunk, method.itemsize) if plan.chunk * method.itemsize > 256 else plan.chunk
     m_position = _odd_lines(plan.block * method.rows * m_row, method.itemsize)
     buffers = {"m": m_position * method.positions, "u": _slab_size(plan) * method.on_the_fly}
-    arguments = _arguments(recording, problem, source, plan, 1, buffers) | given
+    if not method.winograd:
+        buffers = {"offsets": method.depth(d.inputs) * 8 // method.itemsize, "v": 0}
+    arguments = _arguments(recording, problem, source, plan, panel_width(method), buffers) | given
     arguments |= {
         name: recording.slot(name) for name in ("bias", "residual", "slopes", "relu", "uneven", "evenness")
     }
     arguments |= {"m_row": m_row, "m_position": m_position}
-    arguments["product"] = kernel(panel_product, method.itemsize, method.vectors, False).address
-    compiled = kernel(convolution, method, source.x_last, source.y_last, source.extras)
+    if method.winograd:
+        arguments["product"] = kernel(panel_product, method.itemsize, method.vectors, False).address
+    compiled = kernel(
+        winograd if method.winograd else direct, method, source.x_last, source.y_last, source.extras
+    )
     recording.add(
         compiled, arguments, cycles=plan.cycles, tasks=problem.descriptor.groups * plan.shares * plan.splits
     )

@@ -14,6 +14,8 @@ from recurra.jit.values import (
     Pointer,
     Value,
     constant,
+    integer,
+    maximum,
     minimum,
     select,
     target,
@@ -96,23 +98,20 @@ class Images:
 
     def _read_pixels(self, place: Place, strip: Strip) -> None:
         lanes, zero = self.lanes, constant(0, self.start.element, self.lanes)
-        whole = place.channels - place.channels % lanes
+        whole, first = place.channels - place.channels % lanes, maximum(0 - place.pixel, 0)
         for row in loop(strip.shape.rows):
-            for pixel in loop(place.pixels):
-                inside = (
-                    self._has_row(place, row)
-                    & (place.pixel + pixel >= 0)
-                    & (place.pixel + pixel < self.width)
-                )
-                source = self.start + self.offset(place, 0, row, pixel)
-                with when(inside):
-                    for channel in loop(0, whole, lanes):
-                        strip.at(channel, row, pixel).store((source + channel).load(lanes))
-                    with when(whole < place.channels):
-                        strip.at(whole, row, pixel).store(
-                            (source + whole).load(lanes, place.channels - whole)
-                        )
-                with when(~inside):
+            end = select(self._has_row(place, row), minimum(self.width - place.pixel, place.pixels), 0)
+            source = self.start + self.offset(place, 0, row, 0)
+            for pixel in loop(first, select(whole > 0, end, 0)):
+                for channel in loop(0, whole, lanes):
+                    strip.at(channel, row, pixel).store(
+                        (source + pixel * self.channels + channel).load(lanes)
+                    )
+            for pixel in loop(first, select(whole < place.channels, end, 0)):
+                rest = (source + pixel * self.channels + whole).load(lanes, place.channels - whole)
+                strip.at(whole, row, pixel).store(rest)
+            for outside in ((integer(0), minimum(first, place.pixels)), (maximum(end, 0), place.pixels)):
+                for pixel in loop(*outside):
                     for channel in loop(0, place.channels, lanes):
                         strip.at(channel, row, pixel).store(zero)
 
@@ -135,7 +134,9 @@ class Images:
                             for offset, value in enumerate(square):
                                 strip.at(channel, row, pixel + offset).store(value)
 
-    def write_planes(self, place: Place, strip: Strip, store: Callable[[Value, Value, Value, Index | None], None]) -> None:
+    def write_planes(
+        self, place: Place, strip: Strip, store: Callable[[Value, Value, Value, Index | None], None]
+    ) -> None:
         """Call `store(pixels, offset, channel, count)` for what lies inside the image of one vector of channels."""
         rows = minimum(self.height - place.row, strip.shape.rows)
         pixels, lanes = minimum(place.pixels, self.width - place.pixel), self.lanes

@@ -1,6 +1,6 @@
 """What the forward and weight-gradient kernels share: walking tiles, their inputs, and the product."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from recurra.cpu.conv.method import Method, transform
@@ -100,33 +100,12 @@ class Tiles:
         return self.scratch("v") + depth // slab * slab_size + depth % slab + row * self.task.integer("v_row")
 
     def transform_inputs(self, run: Run, offset: Value) -> None:
-        method, strip, lanes = self.method, self.strip, self.lanes
-        corner, row = offset * method.side, (run.index + offset) * method.rows
-        if method.winograd:
-            matrix, stride = method.matrices.inputs, self.task.integer("v_position")
-            slab = self.task.integer("slab")
-            for start in loop(0, self.inputs, slab):
-                home = self.transformed(row, start)
-                for channel in loop(start, minimum(start + slab, self.inputs), lanes):
-                    source, result = (
-                        Strip(strip.at(channel, 0, corner), strip.shape),
-                        home + (channel - start),
-                    )
-                    transform_into(matrix, source, result, stride)
-            return
-        # Channels go downwards, so that a last vector's spare lanes are written over.
-        last = (self.inputs - 1) // lanes * lanes
-        for pixel in loop(method.rows):
-            home = self.scratch("v") + (row + pixel) * self.task.integer("v_row")
-            for step in loop(0, self.inputs, lanes):
-                source = Strip(
-                    strip.at(last - step, pixel // method.side, corner + pixel % method.side), strip.shape
-                )
-                for down in unrolled_if_short(method.kernel[0]):
-                    for along in range(method.kernel[1]):
-                        home[(down * method.kernel[1] + along) * self.inputs + last - step] = source.load(
-                            0, down, along
-                        )
+        strip, slab, stride = self.strip, self.task.integer("slab"), self.task.integer("v_position")
+        for start in loop(0, self.inputs, slab):
+            home = self.transformed(run.index + offset, start)
+            for channel in loop(start, minimum(start + slab, self.inputs), self.lanes):
+                source = Strip(strip.at(channel, 0, offset * self.method.side), strip.shape)
+                transform_into(self.method.matrices.inputs, source, home + (channel - start), stride)
 
     def energies(self, strip: Strip, corner: Value, channels: Value, row: int, pixels: int) -> list[Value]:
         """For each of some pixels of a row, its squares summed over the channels, but not over lanes."""
@@ -151,7 +130,3 @@ def transform_into(matrix: Matrix, source: Strip, result: Pointer, stride: Value
         lambda row, pixel: source.load(0, row, pixel),
         lambda row, column, value: (result + (row * len(matrix) + column) * stride).store(value),
     )
-
-
-def unrolled_if_short(count: int) -> Iterable[Index]:
-    return range(count) if count <= 5 else loop(count)

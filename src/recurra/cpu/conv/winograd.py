@@ -1,15 +1,15 @@
-"""The convolution kernel. A block of tiles goes through every step while it stays in cache."""
+"""Winograd convolution. A block of tiles goes through every step while it stays in cache."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from recurra.cpu.conv.method import Method, transform
+from recurra.cpu.conv.outputs import Extras, Forward
 from recurra.cpu.conv.slabs import slab_stride, transform_panel
-from recurra.cpu.conv.strips import Images, Place, Strip
-from recurra.cpu.conv.tiles import Run, Tiles, output_strip
+from recurra.cpu.conv.strips import Place
+from recurra.cpu.conv.tiles import Run
 from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, loop, when, whole_or_part
+from recurra.jit.control import loop, when, whole_or_part
 from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import (
     I8,
@@ -17,10 +17,7 @@ from recurra.jit.values import (
     Index,
     Pointer,
     Value,
-    constant,
-    maximum,
     minimum,
-    select,
     vector,
 )
 from recurra.runtime.job import Task
@@ -28,20 +25,7 @@ from recurra.runtime.job import Task
 _PIXEL_LANES = 8  # enough for a window's row
 
 
-class Extras(NamedTuple):
-    """The optional parts of the epilogue that cost something when they are absent."""
-
-    residual: bool = False
-    slopes: bool = False
-
-
-class _Convolution(Tiles):
-    def __init__(self, task: Task, method: Method, x_last: bool, y_last: bool, extras: Extras) -> None:
-        super().__init__(task, method, x_last)
-        self.extras = extras
-        self.y = Images(task, "y", y_last, method.itemsize)
-        self.results = Strip(self.scratch("results"), output_strip(method, self.lanes))
-
+class _Winograd(Forward):
     def is_even(self, run: Run, offset: Value) -> Value:
         """Whether no output of a tile sees far less than the tile holds.
 
@@ -74,13 +58,6 @@ class _Convolution(Tiles):
     ) -> tuple[Pointer, Index, Value]:
         """For the outputs from `first` and the depth from `start`: the weights, and their strides by position and panel."""
         task, method, width = self.task, self.method, self.width
-        if not method.winograd:
-            panel_size = self.inputs * (method.taps * width)
-            panel = (
-                task.pointer("packed", self.element)
-                + (self.group * task.integer("panels") + first // width) * panel_size
-            )
-            return panel + start * width, 0, panel_size
         if method.on_the_fly:  # reads a quarter of the bytes, which pays when tiles are few
             stride = slab_stride(method, method.fly_depth * width)
             transform_panel(task, method, self.group, first, start, size, self.scratch("u"), stride)
@@ -94,10 +71,10 @@ class _Convolution(Tiles):
     def multiply_chunk(self, rows: Value, first: Value, count: Value) -> None:
         method, width = self.method, self.width
         slab, v_row, v_position, m_row = map(self.task.integer, ("slab", "v_row", "v_position", "m_row"))
-        depth, panels = self.inputs * method.depth(1), (count + (width - 1)) // width
+        depth, panels = self.inputs, (count + (width - 1)) // width
         for start in loop(0, depth, slab):
             size = minimum(depth - start, slab)
-            inputs = self.transformed(0, start) if method.winograd else self.scratch("v") + start
+            inputs = self.transformed(0, start)
             weights, position_stride, panel_stride = self.slab_of_weights(first, panels, start, size)
             for position in loop(method.positions):
                 left = inputs + position * v_position
@@ -109,45 +86,29 @@ class _Convolution(Tiles):
                     amount = (v_position if method.on_the_fly else size * width) * method.itemsize
                     self.multiply(rows, size, left, v_row, right, result, m_row, start, following, amount)
 
-    def transform_outputs(self, index: Value, channel: Value, store: Callable[[int, int, Value], None]) -> None:
-        method, source = self.method, self.product_at(0, index * self.method.rows) + channel
-        if method.winograd:
-            stride = self.task.integer("m_position")
-            transform(
-                method.matrices.outputs,
-                lambda row, column: (source + (row * method.window[1] + column) * stride).load(self.lanes),
-                store,
-            )
-        else:
-            for pixel in range(method.rows):
-                store(*divmod(pixel, method.side), (source + pixel * self.task.integer("m_row")).load(self.lanes))
-
-    def per_channel(self, name: str, channel: Value, count: Index | None) -> Value:
-        """Biases or slopes, for the lanes of a vector of outputs."""
-        values = self.task.pointer(name, self.element) + channel
-        return values.load(self.lanes, count) if self.y.channels_last else values.load().broadcast(self.lanes)
-
-    def store(self, value: Value, offset: Value, channel: Value, count: Index | None) -> None:
-        """Finish a vector of outputs, and write it."""
-        if self.extras.residual:
-            value += (self.task.pointer("residual", self.element) + offset).load(self.lanes, count)
-        if self.extras.slopes:
-            value = select(value < 0, value * self.per_channel("slopes", channel, count), value)
-        floor = select(self.task.slot_value("relu") > 0, constant(0, self.element), -math.inf)
-        (self.y.start + offset).store(maximum(value, floor), count)
-
-    def bias(self, channel: Value, count: Index | None) -> Value:
-        biases, bias = self.task.pointer("bias", self.element), Variable(constant(0, self.element, self.lanes))
-        with when(~biases.is_null()):
-            bias.set((biases + channel).load(self.lanes, count))
-        return bias.get()
+    def transform_outputs(
+        self, index: Value, channel: Value, store: Callable[[int, int, Value], None]
+    ) -> None:
+        source, stride, side = (
+            self.product_at(0, index) + channel,
+            self.task.integer("m_position"),
+            self.method.window[1],
+        )
+        transform(
+            self.method.matrices.outputs,
+            lambda row, column: (source + (row * side + column) * stride).load(self.lanes),
+            store,
+        )
 
     def write_pixels(self, run: Run, place: Place) -> None:
         """With the channels last, vectors go from the transform straight to the image."""
         side = self.method.side
 
         def write_tile(offset: Value, channel: Value, count: Index | None) -> None:
-            bias, corner = self.bias(place.channel + channel, count), self.y.offset(place, channel, 0, offset * side)
+            bias, corner = (
+                self.bias(place.channel + channel, count),
+                self.y.offset(place, channel, 0, offset * side),
+            )
             rows, pixels = self.y.height - place.row, self.y.width - place.pixel - offset * side
 
             def store(row: int, pixel: int, value: Value) -> None:
@@ -168,31 +129,33 @@ class _Convolution(Tiles):
 
         def fill(offset: Value, channel: Value, bias: Value) -> None:
             self.transform_outputs(
-                run.index + offset, channel, lambda row, pixel, value: strip.at(0, row, offset * side + pixel).store(value + bias)
+                run.index + offset,
+                channel,
+                lambda row, pixel, value: strip.at(0, row, offset * side + pixel).store(value + bias),
             )
 
         for channel in loop(0, place.channels, self.lanes):
-            count = minimum(place.channels - channel, self.lanes)
-            bias = self.bias(place.channel + channel, count)
+            bias = self.bias(place.channel + channel, place.channels - channel)
             for offset in loop(run.count):
                 fill(offset, channel, bias)
-            self.y.write_planes(place._replace(channel=place.channel + channel, channels=count), strip, self.store)
+            self.write_strip(place, channel)
 
 
-def convolution(signature: Signature, method: Method, x_last: bool, y_last: bool, extras: Extras) -> None:
-    """Winograd marks, in "uneven", the tiles that the direct kernel must do again."""
+def winograd(signature: Signature, method: Method, x_last: bool, y_last: bool, extras: Extras) -> None:
+    """It marks, in "uneven", the tiles that the direct kernel must do again."""
     task = Task(signature)
-    tiles = _Convolution(task, method, x_last, y_last, extras)
+    tiles = _Winograd(task, method, x_last, y_last, extras)
     for first_tile, count in tiles.blocks():
         for run in tiles.runs(first_tile, count):
             tiles.x.read(tiles.input_place(run), tiles.strip)
             for offset in loop(run.count):
-                if method.winograd:
-                    with when(~tiles.is_even(run, offset)):
-                        task.pointer("uneven", I8)[run.number + offset] = 1
+                with when(~tiles.is_even(run, offset)):
+                    task.pointer("uneven", I8)[run.number + offset] = 1
                 tiles.transform_inputs(run, offset)
         for first in loop(*tiles.own_outputs, task.integer("chunk")):
             outputs = minimum(tiles.outputs - first, task.integer("chunk"))
-            tiles.multiply_chunk(count * method.rows, first, outputs)
+            tiles.multiply_chunk(count, first, outputs)
             for run in tiles.runs(first_tile, count):
-                (tiles.write_pixels if y_last else tiles.write_planes)(run, tiles.output_place(run, first, outputs))
+                (tiles.write_pixels if y_last else tiles.write_planes)(
+                    run, tiles.output_place(run, first, outputs)
+                )

@@ -1,0 +1,160 @@
+"""The convolution kernels against PyTorch in float64, with guard pages around every buffer."""
+
+import itertools
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from samples import normal
+from torch.nn import functional
+
+from recurra import Conv2d
+from recurra.cpu.conv import plan
+from recurra.stack import convolution
+
+pytestmark = pytest.mark.usefixtures("guard_pages")
+LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
+TILES = [(3, 4), (3, 2), (5, 2), (3, "direct")]
+
+
+def check(x, weight, padding=1, layout="nchw", groups=1, gradients=True, **options):
+    bias, tolerance = normal(len(weight), seed=4, dtype=x.dtype), 5e-6 if x.dtype == np.float32 else None
+    conv = Conv2d(weight, bias, padding, layout, groups=groups, **options)
+    (top, bottom), (left, right) = conv.descriptor.padding
+    leaves = [each.requires_grad_() for each in oracle.tensors([x, weight, bias])]
+    expected = functional.conv2d(
+        functional.pad(leaves[0], (left, right, top, bottom)), *leaves[1:], groups=groups
+    )
+    expected = expected.permute(LAYOUTS[layout])
+    images = np.ascontiguousarray(x.transpose(LAYOUTS[layout]))
+    oracle.assert_close(conv(images), expected, tolerance)
+    if gradients:
+        y, backward = conv.vjp(images)
+        dy = normal(*y.shape, seed=5, dtype=x.dtype)
+        dx, others = backward(dy)
+        exact = torch.autograd.grad(expected, leaves, oracle.tensors(dy))
+        found = [y, dx, others["weight"], others["bias"]]
+        oracle.assert_close(found, [expected, exact[0].permute(LAYOUTS[layout]), *exact[1:]], tolerance)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("side, tile", TILES)
+@pytest.mark.parametrize("inputs, outputs", [(1, 17), (3, 64), (17, 3), (64, 1)])
+def test_every_edge_tile(layout, side, tile, inputs, outputs):
+    weight = normal(outputs, inputs, side, side, seed=2)
+    for height, padding in zip(range(1, 21), itertools.cycle([2, 0, 1, ((0, 3), (2, 1)), 5, "same", (1, 0)])):
+        x = normal(2, inputs, height, 7 * height % 20 + 1) + height % 3 * 10
+        check(x, weight, padding if min(x.shape[2:]) >= side else "same", layout, tile=tile)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("tile", [4, "direct"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_targets_types_groups_and_long_rows(target, layout, tile, dtype):
+    check(normal(2, 38, 6, 75, dtype=dtype), normal(42, 19, 3, 3, dtype=dtype), 1, layout, 2, tile=tile)
+
+
+@pytest.mark.parametrize("kernel", [(1, 1), (7, 7), (2, 4), (1, 9)])
+def test_other_kernels_run_directly(kernel):
+    check(normal(2, 5, 9, 40), normal(20, 5, *kernel), "same")
+
+
+def test_depthwise():
+    check(normal(2, 6, 9, 9), normal(12, 1, 3, 3), 1, "nhwc", groups=6)
+
+
+@pytest.mark.parametrize("on_the_fly", [False, True])
+@pytest.mark.parametrize("tile", [2, 4])
+def test_many_channels(monkeypatch, on_the_fly, tile):
+    monkeypatch.setattr(plan, "_cycles", lambda _, method, live: method.on_the_fly != on_the_fly)
+    check(np.maximum(normal(1, 531, 11, 10), 0), normal(150, 531, 3, 3, seed=2), tile=tile)
+
+
+@pytest.mark.parametrize("tile", [4, "direct"])
+def test_weights_with_their_channels_last(target, tile):
+    x, weight, dy = normal(2, 37, 9, 9), normal(21, 37, 3, 3), normal(2, 21, 9, 9)
+    d, last = Conv2d(weight, padding=1, tile=tile).descriptor, convolution.laid_out(weight, True)
+
+    def everything(weight, is_last):
+        y = convolution.forward(d, x, weight, convolution.Epilogue(), False, 1)
+        dx = convolution.input_gradient(d, x.shape, weight, dy, False, 1)
+        return y, dx, convolution.weight_gradient(d, x, dy, is_last, 1)
+
+    np.testing.assert_equal(everything(last, True), everything(weight, False))
+
+
+@pytest.mark.parametrize("shape", [(5, 24, 41, 37), (1, 130, 9, 9)])
+@pytest.mark.parametrize("tile", ["auto", "direct"])
+def test_the_same_bits_for_any_thread_count(threads, shape, tile):
+    x, weight, results = normal(*shape), normal(150, shape[1], 3, 3), []
+    check(x, weight, tile=tile)
+    for count in (1, 2, 5, 64):
+        threads(count)
+        y, backward = (conv := Conv2d(weight, padding=1, tile=tile)).vjp(x)
+        results.append((conv(x), y, backward(y)))
+        np.testing.assert_equal(results[-1], results[0])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("side, tile", TILES)
+@pytest.mark.parametrize("fill", [-1e4, -1e9, 1e30, -np.inf, np.nan])
+def test_a_fill_spoils_only_the_outputs_that_touch_it(layout, side, tile, fill):
+    clean, weight = np.maximum(normal(3, 16, 22, 23), 0), normal(24, 16, side, side)
+    clean[2, :, :12] = 0
+    is_fill = np.zeros((3, 1, 22, 23), bool)
+    is_fill[0, :, :, 13:] = is_fill[1, :, 18:] = is_fill[1, :, 5, 6] = is_fill[2, :, 10:] = True
+    touches = functional.max_pool2d(torch.tensor(is_fill).float(), side, 1, side // 2).numpy() > 0
+    x, keep = (
+        np.ascontiguousarray(a.transpose(LAYOUTS[layout]))
+        for a in (np.where(is_fill, np.float32(fill), clean), ~touches)
+    )
+    conv = Conv2d(weight, np.ones(24), "same", layout, tile=tile)
+    exact, exact_backward = Conv2d(weight, np.ones(24), "same", layout, tile="direct", dtype="float64").vjp(x)
+    y, backward = conv.vjp(x)
+    for found in (conv(x), y):
+        assert (
+            abs(np.where(keep, found, 0) - np.where(keep, exact, 0)).max()
+            < 5e-6 * abs(np.where(keep, exact, 0)).max()
+        )
+        np.testing.assert_array_equal(np.isfinite(found), np.isfinite(exact))
+    if np.isfinite(fill):
+        dy = normal(*y.shape) * keep
+        oracle.assert_close(backward(dy)[1]["weight"], exact_backward(dy)[1]["weight"], 5e-6)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("tile", [4, "direct"])
+@pytest.mark.parametrize(
+    "activation, slope",
+    [("relu", None), ("leaky_relu", None), ("prelu", normal(19)), ("prelu", np.array([0.3]))],
+)
+def test_residuals_and_activations(layout, tile, activation, slope):
+    given = {
+        "x": normal(2, 9, 7, 14),
+        "residual": normal(2, 19, 7, 14),
+        "weight": normal(19, 9, 3, 3),
+        "bias": normal(19),
+    }
+    leaves = {
+        name: each.requires_grad_()
+        for name, each in oracle.tensors(given | {"slope": 0.0 if slope is None else slope}).items()
+    }
+    sums = functional.conv2d(leaves["x"], leaves["weight"], leaves["bias"], padding=1) + leaves["residual"]
+    expected = getattr(functional, activation)(sums, *[leaves["slope"]] * (slope is not None))
+    expected.backward(expected.detach() + 1)
+
+    def arranged(array):
+        return (array.detach().numpy() if torch.is_tensor(array) else array).transpose(LAYOUTS[layout])
+
+    conv = Conv2d(given["weight"], given["bias"], 1, layout, activation=activation, slope=slope, tile=tile)
+    y, backward = conv.vjp(arranged(given["x"]), arranged(given["residual"]))
+    oracle.assert_close(
+        [y, conv(arranged(given["x"]), arranged(given["residual"]))], [arranged(expected)] * 2, 5e-6
+    )
+    dx, others = backward(y + 1)
+    assert ("slope" in others) == (activation == "prelu")
+    for name, found in {"x": dx, **others}.items():
+        oracle.assert_close(
+            found, arranged(leaves[name].grad) if name in ("x", "residual") else leaves[name].grad, 5e-6
+        )

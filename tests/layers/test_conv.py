@@ -1,0 +1,128 @@
+import pickle
+
+import numpy as np
+import oracle
+import pytest
+from samples import FORMS, normal
+
+from recurra import Conv2d, WinogradDescriptor
+from recurra.cpu.conv.plan import Problem
+from recurra.cpu.conv.record import Source
+from recurra.jit import compiler
+from recurra.stack import convolution
+
+WEIGHT, X = normal(20, 9, 3, 3), normal(2, 9, 6, 11)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_arrays_in_any_form(form):
+    found = Conv2d(FORMS[form](WEIGHT), dtype="float32")(FORMS[form](X))
+    np.testing.assert_array_equal(found, Conv2d(WEIGHT)(X))
+    assert found.flags.c_contiguous
+
+
+def test_one_image_no_images_and_copies():
+    conv = Conv2d(WEIGHT, padding=1)
+    oracle.assert_close(conv(X[0]), conv(X)[0])
+    y, backward = conv.vjp(X[:0])
+    assert y.shape == (0, 20, 6, 11) and not backward(y)[1]["weight"].any()
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(conv))(X), conv(X))
+
+
+@pytest.mark.parametrize(
+    "inputs, outputs, side, method",
+    [
+        (3, 64, 224, "direct"),
+        (64, 64, 56, "Winograd F(4,3), blocks"),
+        (512, 512, 7, "F(2,3)"),
+        (64, 64, 1, "direct"),
+    ],
+)
+def test_the_planner_picks_by_shape(caplog, inputs, outputs, side, method):
+    with caplog.at_level("INFO", "recurra"):
+        Conv2d(np.ones((outputs, inputs, 3, 3), np.float32), padding=1)(np.ones((inputs, side, side)))
+    assert method in caplog.text
+
+
+def test_scratch_does_not_grow_with_the_image():
+    descriptor = Conv2d(normal(64, 64, 3, 3), padding=1).descriptor
+    for side in (200, 20_000):
+        job, _ = convolution._forward_job(
+            Problem(descriptor, 8, side, side), Source(side, side, 1, 1, True, True), None, 2
+        )
+        assert job.workspace_bytes < 2 << 20
+
+
+def test_after_prepare_no_image_size_compiles():
+    conv = Conv2d(normal(33, 47, 3, 3), padding=1).prepare()
+    kernels = len(compiler._loaded)
+    for side in range(1, 40):
+        x = normal(1 + side % 3, 47, side, 41 - side if side > 5 else side)
+        x[0, 0, 0, 0] = 1e9
+        conv(x)
+    assert len(compiler._loaded) == kernels
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"stride": 2}, "stride is 2"),
+        ({"dilation": (1, 2)}, r"dilation is \(1, 2\)"),
+        ({"padding": -1}, "padding is -1"),
+        ({"padding": "full"}, "padding is 'full'"),
+        ({"padding": (1, 1, 1, 1)}, r"padding is \(1, 1, 1, 1\)"),
+        ({"layout": "chwn"}, "layout is 'chwn'"),
+        ({"groups": 3}, "groups is 3"),
+        ({"tile": 6}, "tile is 6"),
+        ({"activation": "gelu"}, "activation is 'gelu'"),
+        ({"activation": "prelu"}, "slope is None"),
+        ({"activation": "prelu", "slope": [1, 2]}, "slope has shape"),
+        ({"slope": 0.1}, "slope is 0.1"),
+        ({"bias": np.ones(9)}, r"bias has shape \(9,\); expected \(20,\)"),
+        ({"dtype": "int8"}, "dtype is 'int8'"),
+        ({"weight": np.ones((4, 4, 3))}, "weight has shape"),
+        ({"weight": np.ones((4, 0, 3, 3))}, "input channels is 0"),
+    ],
+)
+def test_unsupported_arguments_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Conv2d(**{"weight": WEIGHT, **options})
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ([X.transpose(0, 2, 3, 1)], r"x has shape \(2, 6, 11, 9\); expected \(batch, 9, height, width\)"),
+        ([X[:, :, :2]], "x is 2 by 11"),
+        (
+            [X, np.ones((1, 20, 4, 9))],
+            r"residual has shape \(1, 20, 4, 9\); expected the output's, \(2, 20, 4, 9\)",
+        ),
+    ],
+)
+def test_wrong_images_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Conv2d(WEIGHT)(*arguments)
+
+
+@pytest.mark.parametrize("wino_format", ["aaOio", "aaOBiOo", "OBaaIBOIio"])
+def test_through_a_packed_format(wino_format):
+    conv = Conv2d(WEIGHT, normal(20), 1)
+    descriptor, buffer = conv.to_packed(wino_format)
+    assert (descriptor.ic, descriptor.oc, buffer.nbytes) == (16, 32, descriptor.size)
+    for form in (buffer, buffer.tobytes(), buffer.view(np.float32)):
+        oracle.assert_close(Conv2d.from_packed(descriptor, form, conv.bias, padding=1)(X), conv(X))
+    assert Conv2d.from_packed(descriptor, buffer, in_channels=16, out_channels=21).weight.shape == (
+        21,
+        16,
+        3,
+        3,
+    )
+    with pytest.raises(ValueError, match="in_channels is 8; expected 9 to 16"):
+        Conv2d.from_packed(descriptor, buffer, in_channels=8)
+
+
+def test_from_int8_weights_with_their_scale():
+    descriptor, scale = WinogradDescriptor.for_channels("aaOIoi", 9, 20), 127 / abs(WEIGHT).max((1, 2, 3))
+    found = Conv2d.from_packed(descriptor, descriptor.pack(WEIGHT, scale), scale=scale).weight
+    assert (abs(found - WEIGHT).max((1, 2, 3)) < 4 / scale).all()  # a few steps of the quantiser

@@ -1,0 +1,210 @@
+import copy
+import pickle
+
+import onnxruntime
+import oracle
+import pytest
+import torch
+from torch import nn
+from torch_samples import assert_alike, loss, pair, randn
+
+import recurra.torch
+from recurra.bench import networks
+from recurra.torch import accelerate, freeze, restore
+from recurra.torch.conv_autograd import conv2d
+
+LAST, FIRST = torch.channels_last, torch.contiguous_format
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("weights", [FIRST, LAST])
+@pytest.mark.parametrize("images", [FIRST, LAST])
+@pytest.mark.parametrize(
+    "side, options",
+    [
+        (3, {"padding": 1}),
+        (5, {"padding": "same", "groups": 2, "bias": False}),
+        (3, {"padding": (2, 1), "padding_mode": "reflect"}),
+    ],
+)
+def test_equals_torch_in_values_and_memory_format(side, options, images, weights, caplog):
+    ours, theirs = (module.to(memory_format=weights) for module in pair("Conv2d", 18, 34, side, **options))
+    x = randn(2, 18, 9, 12).to(memory_format=images).requires_grad_()
+    with caplog.at_level("INFO", "recurra"):
+        for view in (lambda: x, lambda: x[0], lambda: x[:, :, 1:, ::2]):
+            # torch.nn's own weight gradient is wrong for one channels-last image with groups.
+            assert_alike(ours, pair("Conv2d", 18, 34, side, **options)[1], lambda m, view=view: m(view()), x)
+            assert ours(view()).stride() == theirs(view()).stride()
+    assert "PyTorch's operations" not in caplog.text
+    found = freeze(ours)(x.detach())
+    oracle.assert_close(found, theirs(x))
+    assert found.stride() == theirs(x).stride()
+
+
+@pytest.mark.parametrize(
+    "sizes, options, is_taken",
+    [
+        ((3, 64, 3), {}, True),
+        ((32, 32, 5), {"groups": 2}, True),
+        ((32, 32, 1), {}, False),
+        ((32, 32, 3), {"stride": 2}, False),
+        ((32, 32, 3), {"dilation": 2}, False),
+        ((32, 32, 3), {"groups": 32}, False),
+        ((32, 3, 3), {}, False),
+    ],
+)
+def test_accelerate_takes_the_layers_that_gain(sizes, options, is_taken):
+    ours, theirs = pair("Conv2d", *sizes, **options)
+    assert isinstance(ours, recurra.torch.Conv2d) == is_taken
+    always = recurra.torch.Conv2d(*sizes, **options).double()
+    always.load_state_dict(theirs.state_dict())
+    assert_alike(always, theirs, lambda m: m(randn(1, sizes[0], 7, 7)))
+
+
+def test_weights_stay_live():
+    ours, theirs = pair("Conv2d", 16, 16, 3)
+    x = randn(1, 16, 8, 8)
+    for change in (
+        lambda m: m.weight.data.mul_(2),
+        nn.utils.parametrizations.weight_norm,
+        lambda m: m.bias.requires_grad_(False),
+    ):
+        for module in (ours, theirs):
+            change(module)
+        assert_alike(ours, theirs, lambda m: m(x).relu_())
+
+
+@pytest.mark.parametrize("convert", [accelerate, freeze])
+@pytest.mark.parametrize(
+    "x", [randn(1, 15, 8, 8), randn(1, 16, 2, 8), randn(16, 8), randn(1, 16, 8, 8).float()]
+)
+def test_wrong_calls_raise_torchs_errors(convert, x):
+    ours, theirs = pair("Conv2d", 16, 16, 3)
+    with pytest.raises(RuntimeError) as expected:
+        theirs(x)
+    with pytest.raises(RuntimeError) as found:
+        convert(ours)(x)
+    assert str(found.value) == str(expected.value)
+
+
+def test_every_kind_of_derivative():
+    module = recurra.torch.Conv2d(2, 3, 3, padding=1, tile=4).double()
+
+    def function(x, weight, bias):
+        return torch.func.functional_call(module, {"weight": weight, "bias": bias}, x)
+
+    inputs = (randn(2, 2, 5, 6, requires_grad=True), module.weight, module.bias)
+    assert torch.autograd.gradcheck(
+        function, inputs, fast_mode=True, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    each = torch.func.vmap(torch.func.grad(lambda x: loss(module(x))))(inputs[0])
+    oracle.assert_close(each[1], torch.autograd.grad(loss(module(inputs[0][1])), inputs[0])[0][1])
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_opcheck(layout):
+    x, weight = (
+        randn(*shape).to(memory_format=layout).requires_grad_() for shape in ((2, 4, 5, 6), (6, 2, 3, 3))
+    )
+    results = torch.library.opcheck(
+        conv2d, (x, weight, randn(6, requires_grad=True), [1, 0, 2, 1], 2, "auto")
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+class Net(nn.Module):
+    """Its first norm and activation can be folded, and nothing after them."""
+
+    def __init__(self, activation=nn.ReLU):
+        super().__init__()
+        torch.manual_seed(0)
+        self.convs = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(16) for _ in range(2))
+        self.first, self.shared = activation(), nn.LeakyReLU(0.3)
+        for tensor in (
+            *self.norms.parameters(),
+            *self.first.parameters(),
+            *(b for b in self.norms.buffers() if b.ndim),
+        ):
+            nn.init.uniform_(tensor, 0.5, 2)
+        self.double().eval()
+
+    def forward(self, x):
+        y = self.convs[1](self.first(self.norms[0](self.convs[0](x))))
+        return self.shared(self.convs[2](self.shared(self.norms[1](y) + y)))
+
+
+X = randn(2, 16, 7, 9)
+
+
+def folded(model):
+    return [name for name, module in model.named_modules() if type(module).__module__.endswith("folding")]
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, lambda: nn.PReLU(16), nn.PReLU])
+def test_freeze_folds_only_sole_consumers(activation):
+    model, plain = freeze(freeze(Net(activation))), Net(activation)
+    assert folded(model) == ["norms.0", "first"]
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    for same in (
+        model,
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+        torch.func.vmap(lambda x: model(x[None])[0]),
+    ):
+        oracle.assert_close(same(X), plain(X))
+    for each in (model, plain):
+        each.norms[0].load_state_dict(plain.norms[1].state_dict())
+    oracle.assert_close(model(X), plain(X))
+    oracle.assert_close(model.float()(X.float()), plain(X), 5e-6)
+    assert not folded(restore(model))
+    oracle.assert_close(model(X.float()), plain(X), 5e-6)
+
+
+def test_nothing_is_folded_under_a_hook_or_where_tracing_fails():
+    class Branching(Net):
+        def forward(self, x):
+            return super().forward(x) if x.sum() else x
+
+    watched = Net()
+    watched.convs[0].register_forward_hook(lambda *_: None)
+    for model in (watched, Branching()):
+        assert not folded(freeze(model))
+        oracle.assert_close(model(X), Net()(X))
+
+
+@pytest.mark.parametrize("convert", [accelerate, freeze])
+def test_compilers_and_exporters(convert, tmp_path):
+    torch.compiler.reset()
+    model, expected = convert(Net()), Net()(X)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    oracle.assert_close(compiled(X), expected)
+    if convert is accelerate:
+        assert_alike(compiled, Net(), lambda m: m(X))
+    program = torch.export.export(
+        model, (randn(3, 16, 12, 12),), dynamic_shapes=[dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)]
+    )
+    assert program.graph_module.code.count("recurra.conv2d") == 3
+    oracle.assert_close(program.module()(X), expected)
+    oracle.assert_close(torch.jit.trace(model, X)(X), expected)
+    torch.onnx.export(model.float(), (X.float(),), tmp_path / "m.onnx", input_names=["x"])
+    oracle.assert_close(
+        onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": X.float().numpy()})[0], expected
+    )
+    oracle.assert_close(torch.jit.script(model)(X.float()), expected)
+
+
+def test_autocast_is_torchs():
+    ours, theirs = pair("Conv2d", 16, 16, 3, dtype=torch.float32)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(ours(X.float()), theirs(X.float()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_pretrained_resnet18_gives_the_same_classes(layout):
+    model = networks.resnet18()
+    x = nn.functional.interpolate(randn(2, 3, 14, 14).float(), 224, mode="bicubic").to(memory_format=layout)
+    expected, found = model(x), freeze(model)(x)
+    assert (found - expected).abs().max() < 1e-4
+    assert torch.equal(found.topk(5).indices, expected.topk(5).indices)
