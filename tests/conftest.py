@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -48,13 +49,14 @@ def fresh_engines():
     _forget_jobs()
 
 
-@pytest.fixture(params=targets.available())
+@pytest.fixture(params=list(targets._TABLE))
 def target(request, monkeypatch, fresh_engines):
-    """Each target that this machine runs."""
-    monkeypatch.setenv("RECURRA_ISA", request.param)
-    targets.current.cache_clear()
-    yield targets.current()
-    targets.current.cache_clear()
+    """Each target. One that this machine lacks keeps its vectors and tiles, in other instructions."""
+    chosen = targets.named(request.param)
+    if request.param not in targets.available():
+        chosen = dataclasses.replace(chosen, cpu=targets.named(targets.available()[0]).cpu)
+    monkeypatch.setattr(targets, "current", lambda: chosen)
+    return chosen
 
 
 @pytest.fixture

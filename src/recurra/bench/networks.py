@@ -95,10 +95,11 @@ class CRNN(nn.Module):
 def _training_step(model: nn.Module, images: Tensor) -> Callable[[], Tensor]:
     optimiser = torch.optim.SGD(model.parameters(), lr=0.0)  # every step then has the same loss, to check
     labels = torch.arange(len(images) * 6).reshape(-1, 6) % 36 + 1
+    lengths = torch.full([len(labels)], 6)
 
     def step() -> Tensor:
         scores = model(images)
-        loss = nn.functional.ctc_loss(scores, labels, (len(scores),) * len(labels), (6,) * len(labels))
+        loss = nn.functional.ctc_loss(scores, labels, torch.full_like(lengths, len(scores)), lengths)
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -86,7 +87,7 @@ class ConvRow:
 
     def random_arrays(self) -> tuple[Array, Array, Array]:
         """Channels-first images, the weights and the bias."""
-        normal = functools.partial(np.random.default_rng(1).standard_normal, dtype=np.float32)
+        normal: Any = functools.partial(np.random.default_rng(1).standard_normal, dtype=np.float32)
         weight = normal((self.output, self.input, 3, 3)) / np.float32(3 * self.input**0.5)
         return normal((self.batch, self.input, self.side, self.side)), weight, normal(self.output)
 

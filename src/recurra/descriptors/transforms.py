@@ -4,6 +4,7 @@ The outputs are A^T [(G w) * (B^T d)] for a filter w and m + r - 1 inputs d.
 """
 
 import functools
+import math
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -39,7 +40,7 @@ def transforms(m: int, r: int, monic: bool = False) -> Transforms:
     weights, inputs = [], []
     for point in points:
         others = _with_roots(other for other in points if other != point)
-        value = sum(coefficient * point**power for power, coefficient in enumerate(others))
+        value = math.prod((point - other for other in points if other != point), start=Fraction(1))
         sign = Fraction(-1 if point == 0 and value < 0 else 1)  # MKL-DNN's choice; either is right
         scale, rest = (Fraction(1), 1 / value) if monic else (sign / value, sign)
         weights.append(tuple(scale * point**power for power in range(r)))

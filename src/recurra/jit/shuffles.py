@@ -31,7 +31,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 
 def lane_sums(vectors: Sequence[Value]) -> Value:
-    """The sum of each vector's lanes, added in an order that does not depend on how many vectors there are."""
+    """The sum of each vector's lanes, added in an order that does not depend on how many there are."""
     count, lanes, block = len(vectors), vectors[0].lanes, 1
     while block < lanes:
         pairs = [(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]

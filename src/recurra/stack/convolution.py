@@ -109,7 +109,8 @@ def _convolve(
     if not y.size:
         return y
     source = Source(
-        *x.shape[2:],
+        x.shape[2],
+        x.shape[3],
         *corner,
         x_last,
         y_last,
@@ -186,7 +187,7 @@ def _swapped(d: ConvDescriptor) -> ConvDescriptor:
 def input_gradient(
     d: ConvDescriptor, shape: tuple[int, ...], weight: Array, dy: Array, channels_last: bool, threads: int
 ) -> Array:
-    """The gradient for inputs of `shape`: a convolution of `dy`, with the padding that the forward one lacked."""
+    """The gradient for inputs of `shape`: a convolution of `dy`, with the complementary padding."""
     weight, last = _dense(weight, False)
     top, left = (side - 1 - before for side, (before, _) in zip(d.kernel, d.padding, strict=True))
     weights = weight, Order(last, backward=True)
@@ -208,7 +209,7 @@ def weight_gradient(d: ConvDescriptor, x: Array, dy: Array, channels_last: bool,
         return np.zeros_like(result)
     job, chosen = _gradient_job(
         problem,
-        Source(*x.shape[2:], d.padding[0][0], d.padding[1][0], x_last, y_last),
+        Source(x.shape[2], x.shape[3], d.padding[0][0], d.padding[1][0], x_last, y_last),
         channels_last,
         threads,
     )

@@ -1,6 +1,6 @@
 """Converting a model's layers in place."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -44,7 +44,8 @@ def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}; expected a torch.nn.Module")
     for module in model.modules():
-        if (ours := counterpart(type(module))) and ours.gains(module):
+        kind: Any = type(module)
+        if (ours := counterpart(kind)) and ours.gains(module):
             change_class(module, accelerated_class)
         if recompute is not None and hasattr(module, "recompute") and isinstance(module, Accelerated):
             vars(module)["recompute"] = recompute

@@ -108,7 +108,7 @@ class _Gradient(Tiles):
 
 
 def weight_gradient(signature: Signature, method: Method, x_last: bool, y_last: bool) -> None:
-    """Winograd leaves in "exposure" the sum over tiles of |x|^2 |dy|^2, to which its error is proportional."""
+    """Winograd leaves in "exposure" the sum over tiles of |x|^2 |dy|^2, with which its error grows."""
     task = Task(signature)
     tiles = _Gradient(task, method, x_last, y_last)
     first, end = tiles.own_outputs

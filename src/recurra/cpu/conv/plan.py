@@ -53,7 +53,7 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.method}{', weights transformed on the fly' * self.method.on_the_fly}, blocks of {self.block} tiles, "
+            f"{self.method}{', on the fly' * self.method.on_the_fly}, blocks of {self.block} tiles, "
             f"{self.shares} share(s) of tiles x {self.splits} of outputs"
         )
 

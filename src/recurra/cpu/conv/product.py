@@ -10,7 +10,7 @@ from recurra.jit.values import FLOATS, I8, Value, constant, target
 
 
 def panel_product(signature: Signature, itemsize: int, vectors: int, transposed: bool) -> None:
-    """result[row] (+)= the sum over k of left[row, k] * right[k], or if transposed, of left[k, row] * right[k].
+    """result[row] (+)= the sum over k of left[row, k] * right[k]; if transposed, with left[k, row].
 
     Meanwhile it fetches the `following_bytes` that the next call will read.
     """

@@ -52,7 +52,7 @@ def _array(
 def move_weights(
     recording: Recording, d: ConvDescriptor, method: Method, order: Order, packed: int, shares: int = 0
 ) -> None:
-    """Fill panels from the slot "weights" or, given `shares`, store the sum of that many sets of panels there."""
+    """Fill panels from the slot "weights" or, given `shares`, store the sum of that many sets there."""
     size, sizes = packed_bytes(d, method), _sizes(d, method)
     arguments = sizes | _array(recording, d, method, order, shares > 0)
     arguments |= {"packed": packed, "shares": shares, "share_size": size // method.itemsize}

@@ -137,7 +137,7 @@ class Images:
     def write_planes(
         self, place: Place, strip: Strip, store: Callable[[Value, Value, Value, Index | None], None]
     ) -> None:
-        """Call `store(pixels, offset, channel, count)` for what lies inside the image of one vector of channels."""
+        """Call `store(pixels, offset, channel, count)` inside the image, for one vector of channels."""
         rows = minimum(self.height - place.row, strip.shape.rows)
         pixels, lanes = minimum(place.pixels, self.width - place.pixel), self.lanes
         for row in loop(rows):

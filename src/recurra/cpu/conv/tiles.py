@@ -1,7 +1,7 @@
 """What the forward and weight-gradient kernels share: walking tiles, their inputs, and the product."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from recurra.cpu.conv.method import Method, transform
 from recurra.cpu.conv.strips import RUN_PIXELS, Images, Place, Strip, StripShape
@@ -19,7 +19,8 @@ def output_strip(method: Method, lanes: int) -> StripShape:
     return StripShape(method.side, 0, lanes, method.itemsize)
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True)
+class Run:
     """Tiles that are neighbours in a row of one image."""
 
     index: Value  # of the first, in its block
@@ -93,7 +94,7 @@ class Tiles:
         pixels = run.count * self.method.side + self.strip.shape.extra
         return Place(run.image, self.group * self.inputs, row, pixel, self.inputs, pixels)
 
-    def transformed(self, row: Index, depth: Index) -> Pointer:
+    def transformed(self, row: Index, depth: Value) -> Pointer:
         """Position 0 of the transformed inputs, which lie by slab of depth, position, row and depth."""
         slab = self.task.integer("slab")
         slab_size = self.task.integer("v_position") * self.method.positions

@@ -56,7 +56,7 @@ class _Winograd(Forward):
     def slab_of_weights(
         self, first: Value, panels: Value, start: Value, size: Value
     ) -> tuple[Pointer, Index, Value]:
-        """For the outputs from `first` and the depth from `start`: the weights, and their strides by position and panel."""
+        """The weights from output `first` and input `start`, and their strides by position and panel."""
         task, method, width = self.task, self.method, self.width
         if method.on_the_fly:  # reads a quarter of the bytes, which pays when tiles are few
             stride = slab_stride(method, method.fly_depth * width)
