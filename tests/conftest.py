@@ -36,7 +36,7 @@ def _forget_jobs():
         engine_of,
         _shortcut,
         dropout._job,
-        convolution._forward_job,
+        convolution._prepared,
         convolution._gradient_job,
     ):
         cache.cache_clear()

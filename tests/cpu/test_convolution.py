@@ -78,7 +78,7 @@ def test_weights_with_their_channels_last(target, tile):
 
     def everything(weight, is_last):
         y = convolution.forward(d, x, weight, convolution.Epilogue(), False, 1)
-        dx = convolution.input_gradient(d, x.shape, weight, dy, False, 1)
+        dx = convolution.input_gradient(d, weight, dy, False, 1)
         return y, dx, convolution.weight_gradient(d, x, dy, is_last, 1)
 
     np.testing.assert_equal(everything(last, True), everything(weight, False))

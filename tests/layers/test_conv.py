@@ -6,8 +6,6 @@ import pytest
 from samples import FORMS, normal
 
 from recurra import Conv2d, WinogradDescriptor
-from recurra.cpu.conv.plan import Problem
-from recurra.cpu.conv.record import Source
 from recurra.jit import compiler
 from recurra.stack import convolution
 
@@ -47,9 +45,9 @@ def test_the_planner_picks_by_shape(caplog, inputs, outputs, side, method):
 def test_scratch_does_not_grow_with_the_image():
     descriptor = Conv2d(normal(64, 64, 3, 3), padding=1).descriptor
     for side in (200, 20_000):
-        job, _ = convolution._forward_job(
-            Problem(descriptor, 8, side, side), Source(side, side, 1, 1, True, True), None, 2
-        )
+        job = convolution._Prepared(
+            descriptor, (8, 64, side, side), (True, True), (False, False), None, 2
+        ).job
         assert job.workspace_bytes < 2 << 20
 
 

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch_samples import assert_alike, floats, pair, randn
 
 import recurra.torch
@@ -171,3 +171,16 @@ dist.destroy_process_group()
     print([worker.wait() for worker in workers])
     """
     assert python(code, GLOO_SOCKET_IFNAME="lo").endswith("[0, 0]")
+
+
+def test_a_subclass_whose_attributes_clash_with_ours_is_left_alone():
+    module = Doubling(5, 7)
+    module.pack = True
+    assert type(freeze(module)) is Doubling
+
+
+def test_freeze_sees_weights_that_a_hook_computes():
+    ours, theirs = pair()
+    for module in (ours, theirs):
+        prune.l1_unstructured(module, "weight_hh_l0", 0.5).weight_hh_l0_orig.data.mul_(2)
+    oracle.assert_close(floats(freeze(ours)(X)), floats(theirs(X)))

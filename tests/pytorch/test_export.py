@@ -131,3 +131,10 @@ def test_compile_of_a_cell():
     assert_alike(compiled, theirs, lambda m: m(x, m(x)))
     with torch.no_grad():
         oracle.assert_close(compiled(x), theirs(x))
+
+
+@pytest.mark.parametrize("module, shape", [(nn.GRU(5, 7), (4, 3, 5)), (nn.Conv2d(16, 16, 3), (1, 16, 5, 5))])
+def test_an_exported_operator_checks_its_types(module, shape):
+    program = torch.export.export(recurra.torch.accelerate(module), (torch.ones(shape),))
+    with pytest.raises((TypeError, ValueError), match="weights have type"):
+        program.module()(randn(*shape))

@@ -68,8 +68,10 @@ def lengths(value: Any, steps: int, rows: int, name: str = "lengths") -> Array |
     array = check_shape(name, checks.as_array(name, value), (rows,), "one for each row")
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name} has type {array.dtype}; expected integers")
-    wrong = ~((array >= 0) & (array <= steps) & (array == np.round(array)))
-    if wrong.any():
+    wrong = (array < 0) | (array > steps)
+    if array.dtype.kind == "f":
+        wrong |= array != np.round(array)
+    if np.count_nonzero(wrong):
         row = int(wrong.argmax())
         raise ValueError(f"{name}[{row}] is {array[row]}; expected an integer from 0 to {steps}")
     return array.astype(np.int64)

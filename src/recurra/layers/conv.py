@@ -177,7 +177,7 @@ class Conv2d:
                 gradients["slope"] = (each if np.prod(self._slope_shape) > 1 else each.sum()).reshape(
                     self._slope_shape
                 )
-            dx = convolution.input_gradient(d, images.shape, self._weight, dsums, last, get_num_threads())
+            dx = convolution.input_gradient(d, self._weight, dsums, last, get_num_threads())
             return self._images_out(dx, is_batch), gradients
 
         return self._images_out(activated(sums) if self._activation else sums, is_batch), backward

@@ -40,7 +40,7 @@ class Packed(Batch):
 
     def __init__(self, live_rows: Array, rows: int, order: Array) -> None:
         self.offsets = np.zeros(len(live_rows) + 1, np.int64)
-        np.cumsum(live_rows, out=self.offsets[1:])
+        self.offsets[1:] = live_rows.cumsum()
         self.steps, self.rows, self.tokens = len(live_rows), rows, int(self.offsets[-1])
         self.live_rows, self.order = live_rows, order
 
@@ -66,11 +66,15 @@ class Padded(Packed):
     """[steps, rows, ...] arrays in which each row has its own length."""
 
     def __init__(self, steps: int, lengths: Array) -> None:
-        ended = np.cumsum(np.bincount(lengths))[:-1]
-        super().__init__(len(lengths) - ended, len(lengths), np.argsort(-lengths, kind="stable"))
-        self._padded_steps = steps
-        self._places = times, rows = self.times_and_rows()
-        self._flat = times * self.rows + rows
+        order = (-lengths).argsort(kind="stable")
+        is_live = np.arange(lengths[order[0]])[:, None] < lengths[order]
+        times, ranks = is_live.nonzero()
+        super().__init__(np.bincount(times), len(lengths), order)
+        self._padded_steps, self._places = steps, (times, order[ranks])
+        self._flat = times * self.rows + self._places[1]
+
+    def times_and_rows(self) -> tuple[Array, Array]:
+        return self._places
 
     def pack(self, array: Array) -> Array:
         if array.flags.c_contiguous:  # the same, faster
@@ -78,11 +82,16 @@ class Padded(Packed):
         return np.ascontiguousarray(array[self._places])
 
     def unpack(self, tokens: Array) -> Array:
-        array = np.zeros((self._padded_steps, self.rows, *tokens.shape[1:]), tokens.dtype)
-        array[self._places] = tokens
+        array = np.empty((self._padded_steps, self.rows, *tokens.shape[1:]), tokens.dtype)
+        array.fill(0)  # quicker than np.zeros, which asks the system for fresh pages
+        array.reshape(-1, *tokens.shape[1:])[self._flat] = tokens
         return array
 
 
 def batch_of(steps: int, rows: int, lengths: Array | None) -> Batch:
     """`lengths` are validated int64."""
-    return Batch(steps, rows) if lengths is None or (lengths == steps).all() else Padded(steps, lengths)
+    return (
+        Batch(steps, rows)
+        if lengths is None or not np.count_nonzero(lengths - steps)
+        else Padded(steps, lengths)
+    )

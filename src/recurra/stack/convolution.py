@@ -44,9 +44,10 @@ def laid_out(images: Array, channels_last: bool) -> Array:
 
 def _dense(images: Array, prefer_last: bool) -> tuple[Array, bool]:
     """The array in whichever layout it has or, failing that, in the preferred one."""
-    is_dense = {False: images.flags.c_contiguous, True: images.transpose(0, 2, 3, 1).flags.c_contiguous}
-    channels_last = prefer_last if is_dense[prefer_last] or not is_dense[not prefer_last] else not prefer_last
-    return images if is_dense[channels_last] else laid_out(images, channels_last), channels_last
+    for channels_last in (prefer_last, not prefer_last):
+        if (images.transpose(0, 2, 3, 1) if channels_last else images).flags.c_contiguous:
+            return images, channels_last
+    return laid_out(images, prefer_last), prefer_last
 
 
 class Epilogue(NamedTuple):
@@ -80,70 +81,92 @@ class Snapshot:
         return self._slabs[chosen.method.side].address
 
 
-@functools.lru_cache(1024)
-def _forward_job(
-    problem: Problem, source: Source, live: Order | None, threads: int, side: int = 0, chosen: int = 0
-) -> tuple[Job, Plan]:
-    """With `chosen`, the direct job for that many tiles of `side`."""
-    if chosen:
-        how = plan.split(problem, plan.method_for(problem.descriptor, False, side), chosen, threads)
-    else:
-        how = plan.forward(problem, live is not None, threads)
-    recording = Recording(threads)
-    record.convolve(recording, problem, source, how, live, chosen)
-    return recording.finish(), how
-
-
 def _run(job: Job, problem: Problem, numbers: dict[str, int], arrays: dict[str, Array]) -> None:
     if log.isEnabledFor(logging.INFO):
         log.info("%s: %d thread(s); %s", problem, job.threads, "; ".join(job.notes))
     job.run(default_team(), job.bind(numbers, arrays))
 
 
-def _convolve(
-    problem: Problem, x: Array, corner: tuple[int, int], weights: Snapshot | tuple[Array, Order],
-    epilogue: Epilogue, y_last: bool, threads: int, is_gradient: bool = False,
+class _Prepared:
+    """All of a convolution that its shapes decide. If `live` is backward, `shape` is the gradient's."""
+
+    def __init__(
+        self, d: ConvDescriptor, shape: tuple[int, ...], layouts: tuple[bool, bool], extras: tuple[bool, bool],
+        live: Order | None, threads: int,
+    ) -> None:  # fmt: skip
+        is_gradient = bool(live and live.backward)
+        if is_gradient:  # a convolution of dy, with the channels swapped and the complementary padding
+            padding = [[side - 1 - n for n in pads] for side, pads in zip(d.kernel, d.padding, strict=True)]
+            height, width = (
+                n + sum(pads) - side + 1 for n, pads, side in zip(shape[2:], padding, d.kernel, strict=True)
+            )
+            d = dataclasses.replace(d, inputs=d.outputs, outputs=d.inputs)
+        else:
+            padding, (height, width) = d.padding, d.output_size(*shape[2:])
+        self.problem, self.live, self.threads = Problem(d, shape[0], height, width), live, threads
+        self.source = Source(shape[2], shape[3], padding[0][0], padding[1][0], *layouts, Extras(*extras))
+        self.output_shape = (shape[0], d.groups * d.outputs, height, width)
+        self.evenness = np.array(_EVENNESS[is_gradient], d.dtype)
+        if all(self.output_shape):
+            self.plan = plan.forward(self.problem, live is not None, threads)
+            self.job = self.record(self.plan)
+            self.marks = self.problem.tiles(self.plan.method.side) * self.plan.method.winograd
+
+    def record(self, how: Plan, chosen: int = 0) -> Job:
+        recording = Recording(self.threads)
+        record.convolve(recording, self.problem, self.source, how, self.live, chosen)
+        return recording.finish()
+
+    def direct_job(self, tiles: int) -> Job:
+        """For that many tiles, which the slot "chosen" lists."""
+        method = plan.method_for(self.problem.descriptor, False, self.plan.method.side)
+        return self.record(plan.split(self.problem, method, tiles, self.threads), tiles)
+
+
+_prepared = functools.lru_cache(1024)(_Prepared)
+
+
+def forward(
+    d: ConvDescriptor, x: Array, weights: Snapshot | Array, epilogue: Epilogue, channels_last: bool, threads: int,
+    backward: bool = False,
 ) -> Array:  # fmt: skip
-    d, (x, x_last) = problem.descriptor, _dense(x, y_last)
-    y = empty_images((problem.images, d.groups * d.outputs, problem.height, problem.width), x.dtype, y_last)
+    """`weights` is a snapshot, or a live [outputs, inputs, height, width] array.
+
+    With `backward`, this takes the outputs' gradient to the inputs', through live weights.
+    """
+    (x, x_last), (bias, residual, slopes, relu) = _dense(x, channels_last), epilogue
+    arrays, numbers, live = {"x": x}, {"bias": 0, "residual": 0, "slopes": 0, "relu": int(relu)}, None
+    if not isinstance(weights, Snapshot):
+        arrays["weights"], weights_last = _dense(weights, False)
+        live = Order(weights_last, backward)
+    how = _prepared(
+        d, x.shape, (x_last, channels_last), (residual is not None, slopes is not None), live, threads
+    )
+    y = arrays["y"] = empty_images(how.output_shape, x.dtype, channels_last)
     if not y.size:
         return y
-    source = Source(
-        x.shape[2],
-        x.shape[3],
-        *corner,
-        x_last,
-        y_last,
-        Extras(epilogue.residual is not None, epilogue.slopes is not None),
-    )
-    live = None if isinstance(weights, Snapshot) else weights[1]
-    job, chosen = _forward_job(problem, source, live, threads)
-    uneven = np.zeros(problem.tiles(chosen.method.side) * chosen.method.winograd, bool)
-    arrays = {"x": x, "y": y, "uneven": uneven, "evenness": np.array(_EVENNESS[is_gradient], x.dtype)}
-    numbers = {"bias": 0, "residual": 0, "slopes": 0, "relu": int(epilogue.relu)}
-    residual = None if epilogue.residual is None else laid_out(epilogue.residual, y_last)
-    for name, array in (("bias", epilogue.bias), ("residual", residual), ("slopes", epilogue.slopes)):
-        if array is not None:
-            arrays[name] = array
     if isinstance(weights, Snapshot):
         numbers["packed"] = weights.packed.address
-        if chosen.stores_weights:
-            numbers["slabs"] = weights.slabs(chosen, threads)
-    else:
-        arrays["weights"] = weights[0]
-    _run(job, problem, numbers, arrays)
-    if np.count_nonzero(uneven):
-        arrays["chosen"] = np.flatnonzero(uneven)
-        _run(
-            _forward_job(problem, source, live, threads, chosen.method.side, len(arrays["chosen"]))[0],
-            problem,
-            numbers,
-            arrays,
-        )
+        numbers["slabs"] = weights.slabs(how.plan, threads) if how.plan.stores_weights else 0
+    if bias is not None:
+        arrays["bias"] = bias
+    if residual is not None:
+        arrays["residual"] = laid_out(residual, channels_last)
+    if slopes is not None:
+        arrays["slopes"] = slopes
+    arrays["evenness"], arrays["uneven"] = how.evenness, np.zeros(how.marks, bool)
+    _run(how.job, how.problem, numbers, arrays)
+    if len(chosen := arrays["uneven"].nonzero()[0]):
+        _run(how.direct_job(len(chosen)), how.problem, numbers, arrays | {"chosen": chosen})
     return y
 
 
+def input_gradient(d: ConvDescriptor, weight: Array, dy: Array, channels_last: bool, threads: int) -> Array:
+    return forward(d, dy, weight, Epilogue(), channels_last, threads, backward=True)
+
+
 def prepare(d: ConvDescriptor, channels_last: bool, slopes: bool) -> None:
+    """Record a job of each kind that a snapshot can need, which compiles its kernels."""
     problem = Problem(d, 1, 1, 1)
     for method, residual in itertools.product(plan.every_method(d), (False, True)):
         source, how = (
@@ -156,45 +179,6 @@ def prepare(d: ConvDescriptor, channels_last: bool, slopes: bool) -> None:
     record.move_weights(Recording(1), d, plan.method_for(d, False, 1), Order(False), 0)
 
 
-def _problem(d: ConvDescriptor, x: Array) -> Problem:
-    return Problem(d, len(x), *d.output_size(*x.shape[2:]))
-
-
-def forward(
-    d: ConvDescriptor,
-    x: Array,
-    weights: Snapshot | Array,
-    epilogue: Epilogue,
-    channels_last: bool,
-    threads: int,
-) -> Array:
-    """`weights` is a snapshot, or a live [outputs, inputs, height, width] array."""
-    if isinstance(weights, Snapshot):
-        given: Snapshot | tuple[Array, Order] = weights
-    else:
-        array, last = _dense(weights, False)
-        given = array, Order(last)
-    return _convolve(
-        _problem(d, x), x, (d.padding[0][0], d.padding[1][0]), given, epilogue, channels_last, threads
-    )
-
-
-@functools.lru_cache(256)
-def _swapped(d: ConvDescriptor) -> ConvDescriptor:
-    return dataclasses.replace(d, inputs=d.outputs, outputs=d.inputs)
-
-
-def input_gradient(
-    d: ConvDescriptor, shape: tuple[int, ...], weight: Array, dy: Array, channels_last: bool, threads: int
-) -> Array:
-    """The gradient for inputs of `shape`: a convolution of `dy`, with the complementary padding."""
-    weight, last = _dense(weight, False)
-    top, left = (side - 1 - before for side, (before, _) in zip(d.kernel, d.padding, strict=True))
-    weights = weight, Order(last, backward=True)
-    problem = Problem(_swapped(d), shape[0], *shape[2:])
-    return _convolve(problem, dy, (top, left), weights, Epilogue(), channels_last, threads, is_gradient=True)
-
-
 @functools.lru_cache(1024)
 def _gradient_job(problem: Problem, source: Source, weights_last: bool, threads: int) -> tuple[Job, Plan]:
     recording, chosen = Recording(threads), plan.gradient(problem, threads)
@@ -203,7 +187,11 @@ def _gradient_job(problem: Problem, source: Source, weights_last: bool, threads:
 
 
 def weight_gradient(d: ConvDescriptor, x: Array, dy: Array, channels_last: bool, threads: int) -> Array:
-    (x, x_last), (dy, y_last), problem = _dense(x, False), _dense(dy, False), _problem(d, x)
+    (x, x_last), (dy, y_last), problem = (
+        _dense(x, False),
+        _dense(dy, False),
+        Problem(d, len(x), *d.output_size(*x.shape[2:])),
+    )
     result = empty_images((d.groups * d.outputs, d.inputs, *d.kernel), x.dtype, channels_last)
     if not dy.size:
         return np.zeros_like(result)

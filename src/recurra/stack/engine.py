@@ -160,7 +160,7 @@ class Engine:
             batch.steps, batch.rows, offsets, inputs.resets is not None, inputs.all_states,
             threads, "packed" not in weights, draw is not None, tape,
         )  # fmt: skip
-        job = self.job(shape, wanted)
+        job = self.job(shape.for_any_lengths(self.descriptor) if offsets else shape, wanted)
         self.explain(job, shape)
         numbers = {**weights, "calls": next(calls)}
         if draw:

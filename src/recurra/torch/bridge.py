@@ -73,6 +73,10 @@ def check_weights(engine: Engine, weights: Sequence[Tensor]) -> None:
 def _addresses(engine: Engine, weights: Sequence[Tensor]) -> tuple[dict[str, int], list[Tensor]]:
     """The weights' slots, and the tensors that must outlive their use."""
     check_weights(engine, weights)
+    if any([TYPES.get(weight.dtype) != engine.descriptor.dtype for weight in weights]):
+        raise TypeError(
+            f"the weights have type {weights[0].dtype}; expected the input's, in float32 or float64"
+        )
     dense = [
         weight if weight.is_contiguous() and not weight.is_neg() else weight.resolve_neg().contiguous()
         for weight in weights

@@ -64,10 +64,10 @@ class Conv2d(base.Accelerated, nn.Conv2d):
     def pack(self) -> None:
         if (
             not self._frozen
-            or type(self).forward is not Conv2d.forward
+            or (type(self).forward, type(self)._conv_forward) != (Conv2d.forward, Conv2d._conv_forward)
             or self._without_kernel(self.weight, self.bias)
         ):
-            return  # a subclass's forward may change the weights on their way here
+            return  # a subclass may change the weights on their way to the kernel
         weight, bias, slopes, relu = self.weight, self.bias, None, False
         for follower in self._followers:
             weight, bias, slopes, relu = follower.fold(weight, bias)

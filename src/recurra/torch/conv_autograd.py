@@ -63,6 +63,8 @@ def forward(
 ) -> Tensor:
     d = describe(weight.shape, tuple(padding), groups, x.dtype, tile)
     check_input(d, x)
+    if weight.dtype is not x.dtype or (bias is not None and bias.dtype is not x.dtype):
+        raise ValueError(f"the weights have type {weight.dtype}; expected the input's, {x.dtype}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({len(weight)},)")
     epilogue = Epilogue(None if bias is None else to_array(bias.contiguous()))
@@ -95,7 +97,7 @@ def backward(
     if needed[0]:
         found.append(
             convolution.input_gradient(
-                d, x.shape, to_array(weight), gradient, _gives_channels_last(x, weight), threads()
+                d, to_array(weight), gradient, _gives_channels_last(x, weight), threads()
             )
         )
     if needed[1]:

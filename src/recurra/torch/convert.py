@@ -11,6 +11,7 @@ from recurra.torch.base import (
     accelerated_class,
     change_class,
     counterpart,
+    log,
     plain_class,
 )
 from recurra.torch.folding import fold_into_convolutions
@@ -31,6 +32,17 @@ class _RefusesTraining:
         return type(self.model).train(self.model, mode)
 
 
+def _clashes(module: nn.Module, ours: type[Accelerated]) -> bool:
+    """Whether a user's module already has an attribute that our class would add."""
+    added = set(dir(ours)) - set(dir(ours.stands_for))
+    shared = set() if isinstance(module, Accelerated) else added.intersection(dir(module))
+    if shared:
+        log.info(
+            "leaving %s to PyTorch: recurra needs its attributes %s", type(module).__name__, sorted(shared)
+        )
+    return bool(shared)
+
+
 def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
     """Run the model's recurrent layers, and the convolutions that gain, on recurra. In place; returns it.
 
@@ -45,7 +57,7 @@ def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
         raise TypeError(f"model has type {type(model).__name__}; expected a torch.nn.Module")
     for module in model.modules():
         kind: Any = type(module)
-        if (ours := counterpart(kind)) and ours.gains(module):
+        if (ours := counterpart(kind)) and ours.gains(module) and not _clashes(module, ours):
             change_class(module, accelerated_class)
         if recompute is not None and hasattr(module, "recompute") and isinstance(module, Accelerated):
             vars(module)["recompute"] = recompute
@@ -67,7 +79,8 @@ def freeze(model: Model) -> Model:
         layer._frozen = layer._frozen or Frozen()
     fold_into_convolutions(model)
     for layer in layers:
-        layer.pack()
+        if not layer._forward_pre_hooks:  # such a hook may compute the weights: then the first call packs
+            layer.pack()
     return model
 
 

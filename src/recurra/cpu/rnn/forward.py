@@ -13,6 +13,7 @@ from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.network import Weights
 from recurra.cpu.rnn.plan import Hardware, Plan, plan
 from recurra.cpu.tokens import Tokens
+from recurra.descriptors.rnn import RNNDescriptor
 from recurra.runtime import machine
 from recurra.runtime.memory import padded_stride
 
@@ -25,7 +26,7 @@ class Shape(NamedTuple):
 
     steps: int
     batch: int
-    offsets: bytes | None  # of a ragged batch: each step's first token, and the total, as int64
+    offsets: bytes | None  # if ragged, as int64: each step's first token and the total; empty for any lengths
     resets: bool
     all_states: bool
     threads: int
@@ -33,8 +34,14 @@ class Shape(NamedTuple):
     drops: bool = False
     tape: str = ""  # for training: "keep" or "recompute"
 
+    def for_any_lengths(self, d: RNNDescriptor) -> "Shape":
+        """Lengths seldom repeat. Where scratch for the padded size is small, one job serves them all."""
+        is_small = self.steps * self.batch * d.output_size * 8 <= 2 * _WINDOW_BYTES
+        counts_tokens = self.tape or self.drops or d.bidirectional == "sum"
+        return self._replace(offsets=b"") if self.offsets and is_small and not counts_tokens else self
+
     def tokens(self, times: range) -> range:
-        if self.offsets is None:
+        if not self.offsets:
             return range(times.start * self.batch, times.stop * self.batch)
         offsets = memoryview(self.offsets).cast("q")
         return range(offsets[times.start], offsets[times.stop])
@@ -49,7 +56,10 @@ class Pass:
         self.descriptor, self.itemsize = self.network.descriptor, self.network.itemsize
         self.hardware = Hardware(shape.threads, machine.cache_bytes())
         slot = self.recording.slot
-        offsets, resets = (slot("offsets") if shape.offsets else 0), (slot("resets") if shape.resets else 0)
+        offsets, resets = (
+            (0 if shape.offsets is None else slot("offsets")),
+            (slot("resets") if shape.resets else 0),
+        )
         self.sequences = Sequences(shape.steps, shape.batch, offsets, resets, slot("calls"))
         self.times = range(shape.steps)
         self.recording.round = 1  # the first is for packing
@@ -132,7 +142,7 @@ class Forward(Pass):
 
     def window_steps(self) -> int:
         d, steps = self.descriptor, self.shape.steps
-        if d.bidirectional or d.num_layers == 1:
+        if d.bidirectional or d.num_layers == 1 or self.shape.offsets == b"":
             return steps
         most = max(16, _WINDOW_BYTES // (self.shape.batch * d.output_size * self.itemsize))
         threads, layout = self.hardware.threads, self.layout(1)
