@@ -133,4 +133,5 @@ def test_a_saved_layer_carries_on_with_its_masks(tmp_path):
     x = samples.inputs(rnn)
     rnn.vjp(x)
     rnn.save(tmp_path / "layer")
+    assert {recurra.load(tmp_path / "layer").descriptor} == {rnn.descriptor}
     np.testing.assert_array_equal(recurra.load(tmp_path / "layer").vjp(x)[0], rnn.vjp(x)[0])

@@ -102,5 +102,11 @@ class DropoutDescriptor:
             _STATE.pack_into(self._state.data, 0, _FORMAT, seed, counter + masks)
             return Draw(self._p, seed, counter)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DropoutDescriptor) and (self._p, self.state.data) == (
+            other._p,
+            other.state.data,
+        )
+
     def __repr__(self) -> str:
         return f"DropoutDescriptor(p={self._p})"

@@ -48,7 +48,7 @@ class RNNDescriptor:
     bidirectional: bool | str = False
     reverse: bool = False
     bias: str = "double"
-    dropout: DropoutDescriptor | None = None
+    dropout: DropoutDescriptor | None = dataclasses.field(default=None, hash=False)  # it has state
     input_mode: str = "linear"
     dtype: str = "float32"
     math_dtype: str | None = None

@@ -114,7 +114,9 @@ def render(source: Source, specialisation: Sequence[Hashable], target: Target) -
 def machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(cpu=target.cpu, opt=2, jit=True)
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, 2, jit=True
+    )
 
 
 def optimise(text: str, target: Target) -> llvm.ModuleRef:

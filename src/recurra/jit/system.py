@@ -36,9 +36,9 @@ def compare_and_set(word: Pointer, expected: Index, value: Index) -> Value:
     return Value(builder().extract_value(outcome, 1))
 
 
-def prefetch(address: Pointer) -> None:
-    read, keep_close, data = (constant(number, I32) for number in (0, 3, 1))
-    intrinsic("llvm.prefetch.p0", VOID, address, read, keep_close, data)
+def prefetch(address: Pointer, write: bool = False) -> None:
+    purpose, keep_close, data = (constant(number, I32) for number in (write, 3, 1))
+    intrinsic("llvm.prefetch.p0", VOID, address, purpose, keep_close, data)
 
 
 def relax() -> None:

@@ -20,6 +20,11 @@ class Target:
     def architecture(self) -> str:
         return _architecture(self.triple)
 
+    @property
+    def features(self) -> str:
+        """Beyond the CPU's. Every processor with AVX2 runs a prefetch for writing, or ignores it."""
+        return "+prfchw" if self.cpu.startswith("x86-64-v") else ""
+
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 

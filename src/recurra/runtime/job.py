@@ -149,7 +149,8 @@ class Recording:
         )
         bounds = [tasks * queue // queues for queue in range(queues + 1)]
         each = int(cycles / (tasks * phases * groups))
-        for group in range(groups):
+        turns = -(-groups * queues // self.threads)
+        for group in sorted(range(groups), key=lambda group: group % turns):  # neighbours go to one thread
             done = self._new_counter()
             self._rounds[self.round] += [
                 Queue(

@@ -185,8 +185,9 @@ class Engine:
             arrays["resets"] = batch.pack(inputs.resets)
             restart = self.sorted(inputs.reset_state, batch)
             arrays.update(zip(names["restart"], restart, strict=True))
-            at_start = self.reset_at_start(batch, arrays["resets"])
-            initial = [np.where(at_start, *pair) for pair in zip(restart, initial, strict=True)]
+            if inputs.state is not None or inputs.reset_state is not None:
+                at_start = self.reset_at_start(batch, arrays["resets"])
+                initial = [np.where(at_start, *pair) for pair in zip(restart, initial, strict=True)]
         if batch.offsets is not None:
             arrays["offsets"] = batch.offsets
         for index, state in enumerate(initial):

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra.descriptors.cell import CellDescriptor
-from recurra.descriptors.rnn import MODES, RNNDescriptor, to_fields
+from recurra.descriptors.checks import MAX_WIDTH
+from recurra.descriptors.rnn import MAX_LAYERS, MODES, RNNDescriptor, to_fields
 from recurra.runtime.openmp import default_team
 from recurra.stack.engine import Snapshot
 from recurra.torch import base, bridge, lowering
@@ -105,6 +106,11 @@ class _Recurrent(base.Accelerated):
 
     def _weights(self, names: Sequence[str]) -> list[Any]:
         return [self.tensor(name) for name in self._attributes(names)]
+
+    @staticmethod
+    def gains(module: Any) -> bool:
+        widths = module.input_size, module.hidden_size
+        return min(widths) > 0 and max(widths) <= MAX_WIDTH and getattr(module, "num_layers", 1) <= MAX_LAYERS
 
     def needs_recurra(self) -> bool:
         return self._extends_cell

@@ -211,19 +211,20 @@ class _Step:
             ):
                 if node.op in ("state", "token", "vector") or node in self.layout.sources:
                     reads[node] = self._source(node, first, units[0])
-            writes = [(node, self._access(place, first)) for node, place in stage.writes]
+            writes = [(node, self._access(place, first, True)) for node, place in stage.writes]
             epilogue(reads, writes, (first, end), units, stage.width, self.layout.itemsize)
 
-    def _access(self, place: Place, run: Value) -> Access:
+    def _access(self, place: Place, run: Value, writes: bool = False) -> Access:
         rows = self.locate(place, run)
 
         def access(at: Segment) -> Pointer:
             pointer = rows(at.row) + at.unit
-            if place.kind == "token" and at.units * self.layout.itemsize >= LINE:
+            if place.kind == "token" and at.units * self.layout.itemsize >= LINE // 2:
                 # These arrays outgrow the cache, and the next step's row is too far on for it to guess.
                 for column in range(0, at.units, LINE // self.layout.itemsize):
                     prefetch(
-                        pointer + (self.tokens_ahead * self.task.integer(f"{place.name}.stride") + column)
+                        pointer + (self.tokens_ahead * self.task.integer(f"{place.name}.stride") + column),
+                        writes,
                     )
             return pointer
 

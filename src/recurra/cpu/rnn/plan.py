@@ -12,6 +12,7 @@ _STAGE = 120  # latency and bookkeeping
 _EPILOGUE = 8  # for each vector that a product or a state brings in
 _NEAR_BYTES, _FAR_BYTES = 28, 18  # a cycle, from a core's own cache and from the shared one
 _MOST_ROWS = 192  # in a group, so that its results stay in cache
+_FEWEST_ROWS = 12  # in a group that need not be so small
 _AHEAD_ROWS = 96  # enough for the input product to hide the reading of its weights
 
 
@@ -58,18 +59,51 @@ def _step_cycles(layout: StepLayout, rows: int, parts: int, ahead: int, cache_by
             reading = size * (near / _NEAR_BYTES + (1 - near) / _FAR_BYTES)
         cycles += max(arithmetic, reading) + 0.1 * min(arithmetic, reading)
         cycles += rows * size / matrix.panels.depth / vector_bytes * _EPILOGUE / 2
-    meeting = _SYNC + _SYNC_PER_PART * parts + rows * layout.step.state_widths[0] * layout.itemsize / 3
+    meeting = _SYNC + _SYNC_PER_PART * parts + rows * layout.step.state_widths[0] * layout.itemsize / 16
     stages = len(layout.step.stages)
     return cycles + stages * _STAGE + (stages - layout.step.wraps_round) * meeting * (parts > 1)
+
+
+def _stays_near(layout: StepLayout, cache_bytes: int) -> bool:
+    return sum(matrix.panels.bytes for matrix in layout.matrices) < cache_bytes / 2
 
 
 def _ahead(layout: StepLayout, rows: int, steps: int, cache_bytes: int) -> int:
     if layout.ahead is None:
         return 1
     wanted = _AHEAD_ROWS
-    if sum(matrix.panels.bytes for matrix in layout.matrices) < cache_bytes / 2:
-        wanted = 12 if rows < 6 else 1  # the weights stay near anyway; only fill the tile
+    if _stays_near(layout, cache_bytes):
+        wanted = 12 if rows < 6 else 1  # only to fill the tile
     return 1 << (min(steps, -(-wanted // rows)) - 1).bit_length()
+
+
+def _with_groups(
+    layout: StepLayout, steps: int, batch: int, side_by_side: int, parts: int, cache_bytes: int
+) -> Plan:
+    """Several groups for each thread, where that is nearly free, let a quicker core take over some."""
+
+    def with_turns(turns: int) -> Plan:
+        rows = -(-batch // (side_by_side * turns))
+        ahead = _ahead(layout, rows, steps, cache_bytes)
+        return Plan(
+            False,
+            -(-batch // rows),
+            parts,
+            ahead,
+            _step_cycles(layout, rows, parts, ahead, cache_bytes),
+            turns,
+        )
+
+    fewest = with_turns(-(-batch // (side_by_side * _MOST_ROWS)))
+    if side_by_side > 1 and parts == 1 and _stays_near(layout, cache_bytes):
+        for turns in (4, 2):
+            if (
+                turns > fewest.turns
+                and batch >= side_by_side * turns * _FEWEST_ROWS
+                and (finer := with_turns(turns)).step_cycles < 1.04 * fewest.step_cycles
+            ):
+                return finer
+    return fewest
 
 
 @functools.lru_cache(256)
@@ -83,13 +117,12 @@ def plan(layout: StepLayout, directions: int, steps: int, batch: int, algo: str,
         for parts in every_split[-1:] if algo.startswith("persist") else every_split:
             most_groups = min(batch, threads // parts)
             for wanted in {most_groups >> halvings for halvings in range(most_groups.bit_length())}:
-                turns = -(-batch // (wanted * _MOST_ROWS))  # groups that each thread takes
-                rows = -(-batch // (wanted * turns))
-                groups, ahead = -(-batch // rows), _ahead(layout, rows, steps, hardware.cache_bytes)
-                cycles = _step_cycles(layout, rows, parts, ahead, hardware.cache_bytes)
+                chosen = _with_groups(layout, steps, batch, wanted, parts, hardware.cache_bytes)
                 used = wanted * parts * (directions if together else 1)
-                total = cycles * steps * turns * (1 if together else directions) + _START * (used - 1) ** 0.5
-                options.append((total, Plan(together, groups, parts, ahead, cycles, turns)))
+                total = (
+                    chosen.step_cycles * steps * (1 if together else directions) + _START * (used - 1) ** 0.5
+                )
+                options.append((total, chosen._replace(together=together)))
     (best, chosen), *others = sorted(options)
     rival = f"{others[0][0]:.3g} for the next best split" if others else "no other split possible"
     return chosen._replace(reason=f"algo {algo}: an estimated {best:.3g} cycles, with {rival}")
