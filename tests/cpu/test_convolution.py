@@ -158,3 +158,16 @@ def test_residuals_and_activations(layout, tile, activation, slope):
         oracle.assert_close(
             found, arranged(leaves[name].grad) if name in ("x", "residual") else leaves[name].grad, 5e-6
         )
+
+
+@pytest.mark.parametrize("tile", [4, 2, "direct"])
+def test_edge_filters_on_a_large_mean_lose_little_more_than_pytorch(tile):
+    x, weight = normal(4, 512, 14, 14) + 100, normal(32, 512, 3, 3, seed=2)
+    weight -= weight.mean((2, 3), keepdims=True)
+    exact, theirs = (
+        functional.conv2d(*oracle.tensors([x, weight])),
+        functional.conv2d(torch.tensor(x), torch.tensor(weight)),
+    )
+    oracle.assert_close(
+        Conv2d(weight, tile=tile)(x), exact, 3 * float((theirs - exact).norm() / exact.norm())
+    )

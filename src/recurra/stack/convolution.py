@@ -91,9 +91,14 @@ class _Prepared:
     """All of a convolution that its shapes decide. If `live` is backward, `shape` is the gradient's."""
 
     def __init__(
-        self, d: ConvDescriptor, shape: tuple[int, ...], layouts: tuple[bool, bool], extras: tuple[bool, bool],
-        live: Order | None, threads: int,
-    ) -> None:  # fmt: skip
+        self,
+        d: ConvDescriptor,
+        shape: tuple[int, ...],
+        layouts: tuple[bool, bool],
+        extras: tuple[bool, bool],
+        live: Order | None,
+        threads: int,
+    ) -> None:
         is_gradient = bool(live and live.backward)
         if is_gradient:  # a convolution of dy, with the channels swapped and the complementary padding
             padding = [[side - 1 - n for n in pads] for side, pads in zip(d.kernel, d.padding, strict=True)]
@@ -127,9 +132,14 @@ _prepared = functools.lru_cache(1024)(_Prepared)
 
 
 def forward(
-    d: ConvDescriptor, x: Array, weights: Snapshot | Array, epilogue: Epilogue, channels_last: bool, threads: int,
+    d: ConvDescriptor,
+    x: Array,
+    weights: Snapshot | Array,
+    epilogue: Epilogue,
+    channels_last: bool,
+    threads: int,
     backward: bool = False,
-) -> Array:  # fmt: skip
+) -> Array:
     """`weights` is a snapshot, or a live [outputs, inputs, height, width] array.
 
     With `backward`, this takes the outputs' gradient to the inputs', through live weights.

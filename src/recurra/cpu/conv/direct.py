@@ -14,14 +14,17 @@ from recurra.runtime.job import Task
 
 class _Direct(Forward):
     def list_offsets(self) -> Pointer:
-        """Where each of a panel's rows finds its input in the strip, from an output pixel's corner."""
+        """For each term of a sum: its input, from an output pixel's corner in the strip, and its weights.
+
+        A channel's taps come together, so that where they cancel, no large partial sum is rounded.
+        """
         offsets, shape, along = self.scratch("offsets").cast(I64), self.strip.shape, self.method.kernel[1]
-        for tap in loop(self.method.taps):
-            for channel in loop(self.inputs):
-                place = tap // along * shape.row + tap % along * self.lanes
-                offsets[tap * self.inputs + channel] = (
-                    place + channel // self.lanes * shape.plane + channel % self.lanes
-                )
+        for channel in loop(self.inputs):
+            plane = channel // self.lanes * shape.plane + channel % self.lanes
+            for tap in loop(self.method.taps):
+                term = offsets + 2 * (channel * self.method.taps + tap)
+                term[0] = plane + tap // along * shape.row + tap % along * self.lanes
+                term[1] = (tap * self.inputs + channel) * self.width
         return offsets
 
     def convolve_panel(self, place: Place, weights: Pointer, offsets: Pointer) -> None:
@@ -50,8 +53,8 @@ class _Direct(Forward):
             tile(
                 [biases] * height,
                 self.inputs * self.method.taps,
-                lambda p, k: (corner + offsets[k])[p * lanes],
-                lambda v, k: (weights + k * self.width + v * lanes).load(lanes),
+                lambda p, k: (corner + offsets[2 * k])[p * lanes],
+                lambda v, k: (weights + offsets[2 * k + 1] + v * lanes).load(lanes),
                 write if self.y.channels_last else hold,
                 unroll=1,
             )

@@ -14,7 +14,7 @@ from recurra.runtime.memory import round_up
 _MEMORY_BYTES = 5  # a cycle: in a network, a layer's weights have left the cache since its last call
 _BLOCK_BYTES = 256 << 10  # of transformed inputs and products
 _CHUNK = 64  # output channels whose products are held at once
-_SLAB = 512  # input channels in one sum
+_SLAB = 128  # input channels in one sum; more would lose accuracy where large terms cancel
 _HEAVY_BYTES = 1 << 20  # of weights
 _GRADIENT_ROWS = 48  # at least, in a block: each block pays for a transform of all the weights
 _PARTIAL_SUM_BYTES = 16 << 20

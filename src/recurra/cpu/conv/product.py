@@ -5,7 +5,7 @@ from itertools import chain
 from recurra.cpu.multiply import even_pieces
 from recurra.cpu.tile import Sums, paced_prefetch, tile, tile_rows
 from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, cases, when
+from recurra.jit.control import cases, when
 from recurra.jit.values import FLOATS, I8, Value, constant, target
 
 
@@ -27,17 +27,18 @@ def panel_product(signature: Signature, itemsize: int, vectors: int, transposed:
         homes = [
             [result + (row + r) * result_stride + v * lanes for v in range(vectors)] for r in range(height)
         ]
-        initial = [[Variable(constant(0, element, lanes)) for _ in line] for line in homes]
-        with when(adds > 0):
-            for home, start in zip(chain(*homes), chain(*initial), strict=True):
-                start.set(home.load(lanes))
 
         def finish(sums: Sums) -> None:
-            for home, total in zip(chain(*homes), chain(*sums), strict=True):
-                home.store(total)
+            pairs = list(zip(chain(*homes), chain(*sums), strict=True))
+            with when(adds > 0):  # last, so that a long sum's rounding error grows by pieces
+                for home, total in pairs:
+                    home.store(home.load(lanes) + total)
+            with when(adds <= 0):
+                for home, total in pairs:
+                    home.store(total)
 
         tile(
-            [[start.get() for start in line] for line in initial],
+            [[constant(0, element, lanes)] * vectors] * height,
             depth,
             lambda r, k: sources[r][k * left_stride if transposed else k],
             lambda v, k: (right + k * width + v * lanes).load(lanes),

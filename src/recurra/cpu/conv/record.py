@@ -167,7 +167,7 @@ def convolve(
     m_position = _odd_lines(plan.block * method.rows * m_row, method.itemsize)
     buffers = {"m": m_position * method.positions, "u": _slab_size(plan) * method.on_the_fly}
     if not method.winograd:
-        buffers = {"offsets": method.depth(d.inputs) * 8 // method.itemsize, "v": 0}
+        buffers = {"offsets": method.depth(d.inputs) * 16 // method.itemsize, "v": 0}
     arguments = _arguments(recording, problem, source, plan, panel_width(method), buffers) | given
     arguments |= {
         name: recording.slot(name) for name in ("bias", "residual", "slopes", "relu", "uneven", "evenness")
