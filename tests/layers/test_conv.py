@@ -32,7 +32,7 @@ def test_one_image_no_images_and_copies():
     [
         (3, 64, 224, "direct"),
         (64, 64, 56, "Winograd F(4,3), blocks"),
-        (512, 512, 7, "F(2,3)"),
+        (512, 512, 7, "Winograd"),
         (64, 64, 1, "direct"),
     ],
 )

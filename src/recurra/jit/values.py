@@ -13,7 +13,7 @@ from recurra.jit.targets import Target
 
 Type: TypeAlias = Any  # an llvmlite type
 F32, F64 = ir.FloatType(), ir.DoubleType()
-BOOL, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+I8, I32, I64 = (ir.IntType(bits) for bits in (8, 32, 64))
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 FLOATS = {4: F32, 8: F64}  # by item size
 _SIZES = {"float": 4, "double": 8, "i8": 1, "i32": 4, "i64": 8, "ptr": 8}
