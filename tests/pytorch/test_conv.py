@@ -162,6 +162,14 @@ def test_freeze_folds_only_sole_consumers(activation):
     oracle.assert_close(model(X.float()), plain(X), 5e-6)
 
 
+@pytest.mark.parametrize("name", ["convs.0", "norms.0", "first"])
+def test_restoring_one_module_of_a_fold_undoes_all_of_it(name):
+    model = freeze(Net())
+    restore(model.get_submodule(name))
+    assert not folded(model)
+    oracle.assert_close(model(X), Net()(X))
+
+
 def test_nothing_is_folded_under_a_hook_or_where_tracing_fails():
     class Branching(Net):
         def forward(self, x):

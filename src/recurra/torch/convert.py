@@ -14,7 +14,7 @@ from recurra.torch.base import (
     log,
     plain_class,
 )
-from recurra.torch.folding import fold_into_convolutions
+from recurra.torch.folding import fold_into_convolutions, unfold
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -92,9 +92,9 @@ def restore(model: Model) -> Model:
             for name, parameter in module.named_parameters():
                 if name in refusal.trainable:
                     parameter.requires_grad_(True)
-        if isinstance(module, Accelerated):
-            vars(module).pop("_frozen", None)
-            if not module.needs_recurra():
-                vars(module).pop("recompute", None)
-                change_class(module, plain_class)
+        if isinstance(module, Accelerated) and module._frozen:
+            unfold(vars(module).pop("_frozen"))
+        if isinstance(module, Accelerated) and not module.needs_recurra():
+            vars(module).pop("recompute", None)
+            change_class(module, plain_class)
     return model

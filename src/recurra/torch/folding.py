@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from recurra.torch.base import Accelerated, Frozen, log
+from recurra.torch.base import Accelerated, Frozen, log, plain_class
 from recurra.torch.conv import Conv2d
 
 Folded = tuple[Tensor, Tensor | None, Tensor | None, bool]  # weight, bias, slopes, and whether a ReLU follows
@@ -106,3 +106,11 @@ def fold_into_convolutions(model: nn.Module) -> None:
             conv._frozen = Frozen(tuple(followers))
             for follower in followers:
                 vars(follower)["_frozen"] = conv._frozen
+
+
+def unfold(frozen: Frozen) -> None:
+    """Restoring any one module of a fold undoes all of it, or the others would skip or repeat a step."""
+    for follower in frozen.followers:
+        vars(follower).pop("_frozen", None)
+        follower.__class__ = plain_class(type(follower))
+    frozen.followers, frozen.packed = (), None
