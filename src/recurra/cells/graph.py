@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -70,6 +71,16 @@ class Node:
 
 Term: TypeAlias = Node | float
 PRODUCTS = ("product", "transposed")
+# The operations that every back end's values do with Python's own operators.
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negate": operator.neg,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
 
 
 def apply(op: str, *terms: Term) -> Node:

@@ -25,6 +25,11 @@ def floats(name: str, value: Any, dtype: np.dtype[Any] | None = None) -> Array:
         return np.require(array, dtype, "A")
 
 
+def working_type(array: Array) -> str:
+    """The type to compute in when the user names none."""
+    return "float64" if array.dtype.name == "float64" else "float32"
+
+
 def read_only_copy(array: Array, dtype: Any) -> Array:
     copy = np.array(array, dtype, order="C")
     copy.flags.writeable = False

@@ -58,7 +58,7 @@ class Conv2d:
             raise ValueError(f"weight has shape {weight.shape}; expected (outputs, inputs, height, width)")
         if len(weight) % (groups := checks.integer("groups", groups, 1, checks.MAX_WIDTH)):
             raise ValueError(f"groups is {groups}; expected a divisor of the {len(weight)} output channels")
-        dtype = dtype or ("float64" if weight.dtype.name == "float64" else "float32")
+        dtype = dtype or arrays.working_type(weight)
         outputs, inputs, height, width = weight.shape
         self.descriptor = ConvDescriptor(
             inputs, outputs // groups, (height, width), padding, groups, dtype, tile

@@ -55,7 +55,7 @@ def dropout(x: Any, descriptor: DropoutDescriptor) -> tuple[Array, Callable[[Any
     if not isinstance(descriptor, DropoutDescriptor):
         raise TypeError(f"descriptor has type {type(descriptor).__name__}; expected a DropoutDescriptor")
     x = arrays.floats("x", x)
-    dtype, shape = np.dtype(np.float64 if x.dtype.name == "float64" else np.float32), x.shape
+    dtype, shape = np.dtype(arrays.working_type(x)), x.shape
     x, draw = arrays.floats("x", x, dtype), descriptor.reserve(1)
 
     def backward(dy: Any) -> Array:

@@ -125,7 +125,7 @@ def infer(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescrip
         "proj_size": recurrent if "weight_hr_l0" in weights else 0,
         "bidirectional": bidirectional,
         "bias": next(name for name, present in BIASES.items() if present == biases),
-        "dtype": "float64" if weights["weight_hh_l0"].dtype.name == "float64" else "float32",
+        "dtype": arrays.working_type(weights["weight_hh_l0"]),
     }
     return RNNDescriptor(**{**inferred, **fields})
 

@@ -33,6 +33,21 @@ def padded_stride(width: int, itemsize: int) -> int:
     return (lines + (lines % 4 == 0)) * LINE // itemsize
 
 
+class Arena:
+    """Offsets of several buffers in one, each a multiple of `alignment` bytes."""
+
+    def __init__(self, alignment: int) -> None:
+        self.size, self._alignment = 0, alignment
+        self._offsets: dict[str, int] = {}
+
+    def reserve(self, name: str, size: int) -> None:
+        self._offsets[name] = self.size
+        self.size += round_up(size, self._alignment)
+
+    def at(self, address: int) -> dict[str, int]:
+        return {name: address + offset for name, offset in self._offsets.items()}
+
+
 class Block:
     """Uninitialised memory that starts on a page."""
 

@@ -1,6 +1,5 @@
 """The cell graph as ordinary PyTorch operations: slow, but it runs on any device and under any transform."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recurra.cells.graph import Node, in_order
+from recurra.cells.graph import OPERATORS, Node, in_order
 from recurra.cpu.rnn.network import BIAS_OF
 from recurra.descriptors.dropout import Draw
 from recurra.descriptors.rnn import weight_name
@@ -20,13 +19,7 @@ from recurra.stack.engine import Engine
 from recurra.torch.bridge import Spec, Tables, check_weights, engine_of, make_call
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negate": operator.neg,
-    "less": operator.lt,
-    "less_equal": operator.le,
+    **OPERATORS,
     "where": torch.where,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,

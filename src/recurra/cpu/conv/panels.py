@@ -119,22 +119,13 @@ def move_panel(
                     prefetch(source + 2 * input_stride)
 
 
-def _own_panel(task: Task, method: Method) -> tuple[Pointer, Value, Value, Value]:
-    """A task's panel, its size, its group and its first output."""
-    width, panels = target().lanes(method.itemsize) * method.vectors, task.integer("panels")
-    size = task.integer("inputs") * (method.taps * width)
-    return (
-        task.pointer("packed", FLOATS[method.itemsize]) + task.index * size,
-        size,
-        task.index // panels,
-        task.index % panels * width,
-    )
-
-
 def move_all(signature: Signature, method: Method) -> None:
     """Move every panel, [group][panel], after adding to it those of any further `shares`, in order."""
     task, lanes = Task(signature), target().lanes(method.itemsize)
-    panel, size, group, output = _own_panel(task, method)
+    width, panels = lanes * method.vectors, task.integer("panels")
+    size = task.integer("inputs") * (method.taps * width)
+    panel = task.pointer("packed", FLOATS[method.itemsize]) + task.index * size
+    group, output = task.index // panels, task.index % panels * width
     for share in loop(1, task.integer("shares")):
         for offset in loop(0, size, lanes):
             panel[offset] = (panel + offset).load(lanes) + (

@@ -17,7 +17,7 @@ from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.compiler import kernel
 from recurra.runtime.job import Recording
-from recurra.runtime.memory import LINE, padded_stride, round_up
+from recurra.runtime.memory import LINE, Arena, padded_stride, round_up
 
 
 class Source(NamedTuple):
@@ -120,19 +120,19 @@ def _arguments(
         "results": output_strip(method, lanes).size(outputs_held),
         "v": v_position * (method.positions * -(-d.inputs // plan.slab) if method.winograd else 1),
     } | buffers
-    offsets, size = {}, 0
+    arena = Arena(LINE)
     for name, elements in buffers.items():
-        offsets[name], size = size * itemsize, size + round_up(elements, LINE // itemsize)
-    size = round_up(size, 4096 // itemsize)
-    scratch = recording.scratch("tiles", recording.threads * size * itemsize)
+        arena.reserve(name, elements * itemsize)
+    size = round_up(arena.size, 4096)
+    scratch = recording.scratch("tiles", recording.threads * size)
     down, across = problem.grid(method.side)
     return {
-        **{name: scratch + offset for name, offset in offsets.items()},
+        **arena.at(scratch),
         **_sizes(d, method),
         **image_arguments("x", recording.slot("x"), d.groups * d.inputs, source.height, source.width),
         **image_arguments("y", recording.slot("y"), d.groups * d.outputs, problem.height, problem.width),
         **{name: getattr(plan, name) for name in ("chunk", "slab", "block", "unit", "shares", "splits")},
-        "scratch_size": size,
+        "scratch_size": size // itemsize,
         "v_row": v_row,
         "v_position": v_position,
         "top": source.top,

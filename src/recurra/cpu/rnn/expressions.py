@@ -1,20 +1,13 @@
 """Lowering a cell's elementwise operations to vector instructions."""
 
-import operator
 from collections.abc import Callable
 
-from recurra.cells.graph import Node
+from recurra.cells.graph import OPERATORS, Node
 from recurra.jit import maths
 from recurra.jit.values import Type, Value, constant, fma, select
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negate": operator.neg,
-    "less": operator.lt,
-    "less_equal": operator.le,
+    **OPERATORS,
     "where": select,
     "sigmoid": maths.sigmoid,
     "tanh": maths.tanh,

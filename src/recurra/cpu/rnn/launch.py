@@ -10,7 +10,7 @@ from recurra.cpu.rnn.plan import Plan
 from recurra.cpu.tokens import Tokens
 from recurra.jit.compiler import kernel
 from recurra.runtime.job import LONGEST_TASK, Recording
-from recurra.runtime.memory import LINE, padded_stride, round_up
+from recurra.runtime.memory import LINE, Arena, padded_stride, round_up
 
 
 class Sequences(NamedTuple):
@@ -31,21 +31,6 @@ class States(NamedTuple):
     final: Sequence[Tokens]
 
 
-class _Arena:
-    """Offsets of several buffers in one."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self.offsets: dict[str, int] = {}
-
-    def reserve(self, name: str, size: int) -> None:
-        self.offsets[name] = self.size
-        self.size += round_up(size, 2 * LINE)
-
-    def at(self, address: int) -> dict[str, int]:
-        return {name: address + offset for name, offset in self.offsets.items()}
-
-
 class Launch:
     """A step, a plan and a batch, ready to be recorded for any direction and range of steps."""
 
@@ -57,7 +42,7 @@ class Launch:
         self._arguments = sequences._asdict() | {"groups": plan.groups, "group_rows": rows}
         self._arguments |= {"parts": plan.parts, "ahead": plan.ahead}
 
-        self._task, self._group = _Arena(), _Arena()
+        self._task, self._group = Arena(2 * LINE), Arena(2 * LINE)
         self._task.reserve("rows", plan.ahead * rows * Rows.ENTRY_BYTES)
         for matrix in layout.matrices:
             stride = padded_stride(layout.most_columns(matrix, plan.parts), itemsize)
