@@ -11,10 +11,11 @@ from hypothesis import settings
 
 import recurra
 from recurra.jit import targets
-from recurra.layers import dropout
+from recurra.numpy import dropout
+from recurra.operators import conversion
+from recurra.operators.conv import conv_gradient, convolution
+from recurra.operators.rnn.engine import _engines
 from recurra.runtime import machine
-from recurra.stack import conv_gradient, conversion, convolution
-from recurra.stack.engine import _engines
 from recurra.torch.networks import engine_of
 from recurra.torch.shortcut import shortcut_for
 from recurra.torch.taping import taping_for

@@ -7,8 +7,8 @@ import mmap
 import numpy as np
 
 from recurra import RNN
+from recurra.operators.conv import conv_shortcut
 from recurra.runtime import job, memory
-from recurra.stack import conv_shortcut
 
 _libc = ctypes.CDLL(None)
 _sides = itertools.count()

@@ -7,10 +7,10 @@ from recurra.descriptors.cell import CellDescriptor, Nonlinearity
 from recurra.descriptors.dropout import DropoutDescriptor
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.descriptors.winograd import WinogradDescriptor
-from recurra.layers.conv import Conv2d
-from recurra.layers.dropout import dropout
-from recurra.layers.rnn import RNN, load
-from recurra.layers.stream import Stream
+from recurra.numpy.conv import Conv2d
+from recurra.numpy.dropout import dropout
+from recurra.numpy.rnn import RNN, load
+from recurra.numpy.stream import Stream
 from recurra.runtime.machine import get_num_threads, set_num_threads
 
 __all__ = [

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from recurra import Conv2d
 from recurra.cpu.conv import plan
-from recurra.stack import conv_gradient, convolution
+from recurra.operators.conv import conv_gradient, convolution
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}

@@ -1,7 +1,7 @@
 import pytest
 
 from recurra import RNNDescriptor
-from recurra.cpu import multiply, packing
+from recurra.cpu.matmul import multiply, packing
 from recurra.cpu.rnn.kernel import recurrence
 from recurra.cpu.rnn.network import Network
 from recurra.jit import compiler, targets

@@ -7,7 +7,7 @@ from samples import FORMS, normal
 
 from recurra import Conv2d, WinogradDescriptor
 from recurra.jit import compiler
-from recurra.stack import convolution
+from recurra.operators.conv import convolution
 
 WEIGHT, X = normal(20, 9, 3, 3), normal(2, 9, 6, 11)
 
@@ -185,7 +185,7 @@ def test_a_repeated_shape_gives_the_same_results_and_errors():
 
 
 def test_a_large_output_keeps_its_memory_while_any_view_of_it_lives(monkeypatch):
-    monkeypatch.setattr("recurra.stack.images._ALWAYS_FRESH", 0)
+    monkeypatch.setattr("recurra.operators.conv.images._ALWAYS_FRESH", 0)
     conv, x = Conv2d(WEIGHT, padding=1), normal(2, 9, 40, 40)
     corner = conv(x)[1, 3:]
     expected = corner.copy()

@@ -11,7 +11,7 @@ import samples
 
 import recurra
 from recurra import RNN, DropoutDescriptor, RNNDescriptor, cells
-from recurra.cpu import panels
+from recurra.cpu.matmul import panels
 from recurra.cpu.rnn import forward
 
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8}  # the most that one rounding is off by

@@ -71,7 +71,7 @@ def test_a_job_finishes_if_the_other_threads_never_come(threads, monkeypatch):
     expected = rnn(x)
     absent = pool.Pool()
     monkeypatch.setattr(absent, "_start_worker", lambda: True)
-    monkeypatch.setattr("recurra.layers.rnn.default_team", lambda: absent)
+    monkeypatch.setattr("recurra.numpy.rnn.default_team", lambda: absent)
     np.testing.assert_equal(rnn(x), expected)
 
 

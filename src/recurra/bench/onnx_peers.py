@@ -9,7 +9,7 @@ import numpy as np
 
 from recurra.bench.race import Contestant
 from recurra.bench.rows import Row
-from recurra.layers.rnn import RNN
+from recurra.numpy.rnn import RNN
 from recurra.runtime.memory import Array
 
 

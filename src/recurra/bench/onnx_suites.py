@@ -12,7 +12,7 @@ from recurra.bench import onnx_peers, torch_peers
 from recurra.bench.race import Contestant
 from recurra.bench.rows import Row
 from recurra.bench.suites import Heat, in_float64
-from recurra.layers.rnn import RNN
+from recurra.numpy.rnn import RNN
 from recurra.onnx import InferenceSession
 from recurra.runtime.memory import Array
 

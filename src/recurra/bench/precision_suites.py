@@ -13,7 +13,7 @@ from recurra.bench import onnx_peers
 from recurra.bench.race import Contestant
 from recurra.bench.rows import Row
 from recurra.bench.suites import Heat, in_float64, numpy_contestant, thread_counts
-from recurra.layers.rnn import RNN
+from recurra.numpy.rnn import RNN
 from recurra.runtime.memory import Array
 
 _PEERS_TOLERANCE = 0.2

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from recurra.bench import onnx_peers
 from recurra.bench.race import TOLERANCE, Contestant
 from recurra.bench.rows import Row
-from recurra.layers.rnn import RNN
+from recurra.numpy.rnn import RNN
 from recurra.runtime.machine import set_num_threads
 from recurra.runtime.memory import Array
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from recurra.bench.race import Contestant
 from recurra.bench.rows import Row
-from recurra.layers.rnn import RNN
+from recurra.numpy.rnn import RNN
 from recurra.runtime.memory import Array
 
 warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")

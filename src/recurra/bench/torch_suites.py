@@ -10,7 +10,7 @@ from recurra.bench import torch_peers
 from recurra.bench.conv_suites import exact
 from recurra.bench.rows import ConvRow, Row
 from recurra.bench.suites import Heat, in_float64, thread_counts
-from recurra.layers.rnn import RNN
+from recurra.numpy.rnn import RNN
 from recurra.runtime.memory import Array
 from recurra.torch import accelerate, freeze
 

@@ -10,7 +10,7 @@ from recurra.cells.derivative import Adjoint
 from recurra.descriptors.rnn import BIAS_OF, weight_name
 from recurra.gpu.passes import Call, Pass, product, stacked
 from recurra.gpu.scan import MARKS, Key
-from recurra.stack import walk
+from recurra.operators.rnn import walk
 
 
 class Gradients(NamedTuple):

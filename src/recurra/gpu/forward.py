@@ -8,7 +8,7 @@ from torch import Tensor
 from recurra.cells.step import Step
 from recurra.gpu.passes import Call, Pass, product
 from recurra.gpu.scan import MARKS, RESTART, WX, Key, columns
-from recurra.stack import walk
+from recurra.operators.rnn import walk
 
 
 class _Forward(Pass):

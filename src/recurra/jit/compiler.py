@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import logging
 import os
 import threading
@@ -20,6 +21,7 @@ from recurra.jit.values import I64, POINTER, Emitter, Pointer, Type, Value, emit
 
 log = logging.getLogger("recurra")
 _SYMBOL = "kernel"
+_GENERATORS = ("cells", "cpu", "descriptors", "jit", "runtime")  # the folders whose code kernels come from
 
 
 class Signature:
@@ -70,7 +72,7 @@ def kernel(source: Source, *specialisation: Hashable) -> Kernel:
 
 
 def _fetch(source: Source, specialisation: Sequence[Hashable], target: Target) -> Kernel:
-    facts = (source.__module__, source.__qualname__, specialisation, target, _generator_version())
+    facts = (source.__module__, source.__qualname__, specialisation, target, _generator_version(source))
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:40]
     entry = cache.read(key)
     if entry is None:
@@ -84,12 +86,18 @@ def _fetch(source: Source, specialisation: Sequence[Hashable], target: Target) -
 
 
 @functools.cache
-def _generator_version() -> str:
-    """Changes whenever anything that writes kernels does."""
+def _folders_digest() -> bytes:
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    for folder in _GENERATORS:
+        for path in sorted((Path(__file__).parents[1] / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+@functools.cache
+def _generator_version(source: Source) -> str:
+    """Changes whenever anything that writes this kernel does."""
+    return hashlib.sha256(_folders_digest() + Path(inspect.getfile(source)).read_bytes()).hexdigest()
 
 
 def render(source: Source, specialisation: Sequence[Hashable], target: Target) -> tuple[str, list[str]]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from recurra.descriptors.conv import MAX_KERNEL
-from recurra.layers.conv import Conv2d
+from recurra.numpy.conv import Conv2d
 from recurra.onnx import costs
 from recurra.onnx.followers import Followers
 from recurra.onnx.graph import Graph, Node

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 from recurra.descriptors.rnn import RNNDescriptor
-from recurra.layers.formats import onnx as onnx_format
-from recurra.layers.rnn import RNN
+from recurra.formats import onnx as onnx_format
+from recurra.numpy.rnn import RNN
 from recurra.onnx.files import ModelFile, Source
 from recurra.onnx.graph import Graph, Node, scopes
 from recurra.runtime.memory import Array

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from recurra.layers.rnn import RNN
-from recurra.layers.stream import Stream
+from recurra.numpy.rnn import RNN
+from recurra.numpy.stream import Stream
 from recurra.runtime.memory import Array
 
 Network: TypeAlias = Callable[[Array, Any, Any], tuple[Array, Any]]

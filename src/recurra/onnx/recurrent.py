@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recurra.descriptors.rnn import MAX_LAYERS, weight_name
-from recurra.layers.rnn import RNN
+from recurra.numpy.rnn import RNN
 from recurra.onnx import costs, layers
 from recurra.onnx.graph import Graph, Node
 from recurra.onnx.layers import GATES, LENGTHS, STATES, Layer

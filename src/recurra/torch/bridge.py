@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from recurra.descriptors.dropout import Draw
-from recurra.layers.call import Call, PackedCall, StepCall
+from recurra.numpy.call import Call, PackedCall, StepCall
+from recurra.operators.rnn.engine import Engine, Run
+from recurra.operators.rnn.gradients import gradients
+from recurra.operators.rnn.snapshot import Snapshot
 from recurra.runtime.memory import Array
 from recurra.runtime.openmp import default_team
-from recurra.stack.engine import Engine, Run
-from recurra.stack.gradients import gradients
-from recurra.stack.snapshot import Snapshot
 from recurra.torch.base import threads, to_array, to_tensor
 from recurra.torch.networks import descriptor_of, engine_of
 from recurra.torch.taping import Taping, taping_for

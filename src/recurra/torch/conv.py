@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.descriptors.conv import TILES
-from recurra.stack import convolution
-from recurra.stack.conv_shortcut import Shortcuts
-from recurra.stack.convolution import Epilogue
+from recurra.operators.conv import convolution
+from recurra.operators.conv.conv_shortcut import Shortcuts
+from recurra.operators.conv.convolution import Epilogue
 from recurra.torch import base, conv_autograd
 from recurra.torch.conv_autograd import check_input, describe, is_channels_last
 from recurra.torch.conv_shortcut import TensorShortcut, convolve_and_keep, kind

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from recurra.descriptors.conv import ConvDescriptor
-from recurra.stack.conv_gradient import weight_gradient
-from recurra.stack.conv_shortcut import Shortcuts
-from recurra.stack.convolution import Epilogue
+from recurra.operators.conv.conv_gradient import weight_gradient
+from recurra.operators.conv.conv_shortcut import Shortcuts
+from recurra.operators.conv.convolution import Epilogue
 from recurra.torch.base import TYPES, differentiate_slowly, needs_slow_backward, threads, to_array, to_tensor
 from recurra.torch.conv_shortcut import TensorShortcut, convolve_and_keep, is_view, kind
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from recurra.descriptors.conv import ConvDescriptor
+from recurra.operators.conv import convolution
+from recurra.operators.conv.conv_shortcut import Shortcut, Shortcuts
+from recurra.operators.conv.convolution import Epilogue, Snapshot
+from recurra.operators.conv.images import is_dense
 from recurra.runtime.memory import Array, address
-from recurra.stack import convolution
-from recurra.stack.conv_shortcut import Shortcut, Shortcuts
-from recurra.stack.convolution import Epilogue, Snapshot
-from recurra.stack.images import is_dense
 from recurra.torch.base import threads, to_array, to_tensor
 
 _SMALL = 1 << 20  # bytes of outputs; larger ones come quicker from NumPy's allocator than from PyTorch's

@@ -14,7 +14,7 @@ from recurra.gpu import backward as gpu_backward
 from recurra.gpu import forward as gpu_forward
 from recurra.gpu.dropout import Masks
 from recurra.gpu.passes import Call, tape_layout
-from recurra.stack.engine import Engine
+from recurra.operators.rnn.engine import Engine
 from recurra.torch import base, bridge
 from recurra.torch.bridge import Spec, Tables
 from recurra.torch.networks import descriptor_of, engine_of

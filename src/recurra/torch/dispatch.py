@@ -9,9 +9,9 @@ from torch import Tensor
 
 from recurra.descriptors.checks import MAX_WIDTH
 from recurra.descriptors.rnn import MAX_LAYERS
+from recurra.operators.rnn.engine import engine_for
+from recurra.operators.rnn.snapshot import Snapshot
 from recurra.runtime.openmp import default_team
-from recurra.stack.engine import engine_for
-from recurra.stack.snapshot import Snapshot
 from recurra.torch import base, bridge, cuda, lowering
 from recurra.torch.autograd import Recurrence, bridge_for, recurrence
 from recurra.torch.bridge import Packed, Spec, Tables

@@ -10,9 +10,9 @@ from torch.nn import functional
 from recurra.cells.graph import FUNCTIONS, OPERATORS, Node, in_order
 from recurra.descriptors.dropout import Draw
 from recurra.descriptors.rnn import BIAS_OF, weight_name
-from recurra.layers.dropout import stack_mask
-from recurra.stack import walk
-from recurra.stack.engine import Engine
+from recurra.numpy.dropout import stack_mask
+from recurra.operators.rnn import walk
+from recurra.operators.rnn.engine import Engine
 from recurra.torch.bridge import Spec, Tables
 from recurra.torch.networks import engine_of
 from recurra.torch.padding import Padding

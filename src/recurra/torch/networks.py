@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from recurra.descriptors.rnn import DROPOUTS, MODES, RNNDescriptor, from_fields, to_fields
-from recurra.stack.engine import Engine, engine_for
+from recurra.operators.rnn.engine import Engine, engine_for
 from recurra.torch.base import TYPES
 
 CELL_OPTIONS = ("clipping", "cell_clip", "peepholes", "coupled", "gate_activations")

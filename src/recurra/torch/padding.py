@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.stack.batch import Batch, Packed
-from recurra.stack.engine import Engine
+from recurra.operators.rnn.batch import Batch, Packed
+from recurra.operators.rnn.engine import Engine
 from recurra.torch.bridge import NO_TABLES, Spec, Tables, check_weights, make_call
 
 

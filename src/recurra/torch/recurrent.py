@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra.descriptors.dropout import DropoutDescriptor
 from recurra.descriptors.rnn import MODES, RNNDescriptor
-from recurra.layers.call import check_input_names
+from recurra.numpy.call import check_input_names
 from recurra.torch import base
 from recurra.torch.bridge import NO_TABLES, Tables
 from recurra.torch.dispatch import Dispatching

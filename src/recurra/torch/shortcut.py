@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.operators.rnn.engine import Engine
+from recurra.operators.rnn.shortcut import Shortcut
 from recurra.runtime.memory import address
-from recurra.stack.engine import Engine
-from recurra.stack.shortcut import Shortcut
 from recurra.torch.base import TYPES, plain_addresses, to_tensor
 from recurra.torch.networks import describe, engine_of
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from recurra.cpu import dropout
 from recurra.cpu.rnn.passes import Shape
 from recurra.descriptors.dropout import Draw
+from recurra.operators.rnn.engine import calls
 from recurra.runtime.memory import Array, lease
 from recurra.runtime.openmp import default_team
-from recurra.stack.engine import calls
 from recurra.torch.base import plain_addresses, to_tensor
 from recurra.torch.networks import engine_of
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from recurra.cpu.conv.method import Method
 from recurra.cpu.conv.outputs import Extras, Forward
 from recurra.cpu.conv.strips import Form, Place
-from recurra.cpu.multiply import even_pieces
-from recurra.cpu.tile import Sums, tile, tile_rows
+from recurra.cpu.matmul.multiply import even_pieces
+from recurra.cpu.matmul.tile import Sums, tile, tile_rows
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, cases, loop, when
 from recurra.jit.shuffles import concatenate

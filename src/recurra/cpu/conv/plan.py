@@ -6,8 +6,8 @@ from typing import NamedTuple
 from recurra.cpu.conv.method import Method
 from recurra.cpu.conv.planar import pixel_vectors
 from recurra.cpu.conv.strips import RUN_PIXELS
-from recurra.cpu.panels import Panels
-from recurra.cpu.tile import tile_rows
+from recurra.cpu.matmul.panels import Panels
+from recurra.cpu.matmul.tile import tile_rows
 from recurra.descriptors.conv import TILES, ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.dots import Dot

@@ -9,7 +9,7 @@ from recurra.cpu.conv.direct import list_offsets
 from recurra.cpu.conv.method import Method
 from recurra.cpu.conv.outputs import Extras, Outputs
 from recurra.cpu.conv.strips import Form, Images, Place
-from recurra.cpu.tile import Sums, tile, tile_rows
+from recurra.cpu.matmul.tile import Sums, tile, tile_rows
 from recurra.jit.compiler import Signature
 from recurra.jit.control import loop
 from recurra.jit.shuffles import transpose

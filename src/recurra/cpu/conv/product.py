@@ -3,8 +3,8 @@
 from itertools import chain
 
 from recurra.cpu.conv.method import Method
-from recurra.cpu.multiply import even_pieces
-from recurra.cpu.tile import Sums, paced_prefetch, tile, tile_rows
+from recurra.cpu.matmul.multiply import even_pieces
+from recurra.cpu.matmul.tile import Sums, paced_prefetch, tile, tile_rows
 from recurra.jit.compiler import Kernel, Signature, kernel
 from recurra.jit.control import cases, when
 from recurra.jit.dots import Dot

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from recurra.cells.graph import Node, in_order
-from recurra.cpu.rnn.expressions import evaluate
+from recurra.cpu.expressions import evaluate
 from recurra.cpu.rnn.layout import block_units
 from recurra.jit.control import Variable, loop, when
 from recurra.jit.shuffles import concatenate, lane_sums

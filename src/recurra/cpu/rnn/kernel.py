@@ -11,7 +11,7 @@ from typing import TypeAlias
 from recurra.cells.graph import Node
 from recurra.cells.stages import SEQUENCES, Place, Stage, StagedStep
 from recurra.cpu.conversion import copy
-from recurra.cpu.multiply import Rows, multiply_by
+from recurra.cpu.matmul.multiply import Rows, multiply_by
 from recurra.cpu.rnn.epilogue import Access, Segment, epilogue, sweep
 from recurra.cpu.rnn.layout import Matrix, StepLayout
 from recurra.cpu.tokens import token_row

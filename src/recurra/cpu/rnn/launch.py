@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from recurra.cpu.narrowing import table_bytes
+from recurra.cpu.matmul.narrowing import table_bytes
 from recurra.cpu.rnn.kernel import recurrence
 from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.plan import Plan

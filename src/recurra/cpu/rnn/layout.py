@@ -8,8 +8,8 @@ import numpy as np
 
 from recurra.cells.graph import Node
 from recurra.cells.stages import Place, Product, StagedStep
-from recurra.cpu.narrowing import extra_places
-from recurra.cpu.panels import Panels
+from recurra.cpu.matmul.narrowing import extra_places
+from recurra.cpu.matmul.panels import Panels
 from recurra.jit.targets import Target
 from recurra.runtime.memory import Array, round_up
 

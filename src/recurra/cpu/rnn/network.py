@@ -8,7 +8,7 @@ from recurra.cells.derivative import Derivative, differentiate
 from recurra.cells.graph import Node
 from recurra.cells.stages import Place, Product, stage
 from recurra.cells.step import Layer, Step, new_states
-from recurra.cpu.panels import Panels
+from recurra.cpu.matmul.panels import Panels
 from recurra.cpu.rnn.layout import Matrix, StepLayout
 from recurra.descriptors import checks
 from recurra.descriptors.rnn import BIAS_OF, BIASES, RNNDescriptor

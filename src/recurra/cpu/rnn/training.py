@@ -11,7 +11,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from recurra.cells.derivative import Adjoint, Derivative
-from recurra.cpu import gradients, tokens
+from recurra.cpu import tokens
+from recurra.cpu.matmul import gradients
 from recurra.cpu.rnn.forward import Forward
 from recurra.cpu.rnn.launch import Launch, States
 from recurra.cpu.rnn.layout import StepLayout

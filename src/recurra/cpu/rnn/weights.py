@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Hashable
 
-from recurra.cpu import direct, dropout, narrowing
+from recurra.cpu import dropout
 from recurra.cpu.conversion import convert
-from recurra.cpu.packing import pack
+from recurra.cpu.matmul import narrowing, unpacked
+from recurra.cpu.matmul.packing import pack
 from recurra.cpu.rnn.layout import Matrix, StepLayout
 from recurra.cpu.rnn.network import NO_MASKS, Masks, Network, matrix_key
 from recurra.cpu.tokens import Tokens
@@ -109,7 +110,7 @@ class Weights:
                 self.recording, panels, matrix.heads, self.packed(layer, direction, matrix)
             )
         return {
-            "multiply": direct.multiplier(panels, self.dtype, product.transposed).address,
+            "multiply": unpacked.multiplier(panels, self.dtype, product.transposed).address,
             "weights": self.raw(product.matrix, layer, direction),
             "bias": panels.columns if product.transposed else self.bias(layer, direction, matrix),
             "details": self.recording.constant(matrix.order),

@@ -12,9 +12,10 @@ import numpy as np
 
 from recurra.descriptors import checks
 from recurra.descriptors.rnn import BIASES, MAX_HEADS, MODES, RNNDescriptor, weight_name
-from recurra.layers import arrays, storage
+from recurra.formats import storage
+from recurra.operators import arrays
+from recurra.operators.rnn.snapshot import dequantize, quantize
 from recurra.runtime.memory import Array
-from recurra.stack.snapshot import dequantize, quantize
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 SCALE = ":scale"  # after an int8 matrix's name, the scale of each of its rows

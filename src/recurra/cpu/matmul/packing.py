@@ -1,6 +1,6 @@
 """Kernels that copy a row-major matrix into panels. A table gives the order of its rows."""
 
-from recurra.cpu.panels import Panels, panel_bytes
+from recurra.cpu.matmul.panels import Panels, panel_bytes
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, loop, when, whole_or_part
 from recurra.jit.dots import Dot

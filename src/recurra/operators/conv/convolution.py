@@ -19,11 +19,11 @@ from recurra.cpu.conv.plan import Plan, Problem
 from recurra.cpu.conv.record import Source
 from recurra.cpu.conv.strips import Form
 from recurra.descriptors.conv import ConvDescriptor
+from recurra.operators.conv.conv_snapshot import Snapshot
+from recurra.operators.conv.images import dense, empty_images, laid_out
 from recurra.runtime.job import Job, Recording
 from recurra.runtime.memory import Array
 from recurra.runtime.openmp import default_team
-from recurra.stack.conv_snapshot import Snapshot
-from recurra.stack.images import dense, empty_images, laid_out
 
 __all__ = ["Snapshot", "empty_images", "laid_out"]  # front ends find them here too
 

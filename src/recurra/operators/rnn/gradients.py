@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from recurra.operators.conversion import converted
+from recurra.operators.rnn.batch import Batch
+from recurra.operators.rnn.engine import Engine, Inputs, Run
 from recurra.runtime.memory import Array
-from recurra.stack.batch import Batch
-from recurra.stack.conversion import converted
-from recurra.stack.engine import Engine, Inputs, Run
 
 
 def gradients(

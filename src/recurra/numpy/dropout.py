@@ -9,7 +9,7 @@ import numpy as np
 from recurra.cpu import dropout as kernels
 from recurra.cpu.tokens import Tokens
 from recurra.descriptors.dropout import Draw, DropoutDescriptor
-from recurra.layers import arrays
+from recurra.operators import arrays
 from recurra.runtime import machine
 from recurra.runtime.job import Job, Recording
 from recurra.runtime.memory import Array

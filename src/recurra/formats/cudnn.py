@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from recurra.descriptors.rnn import RNNDescriptor
-from recurra.layers import arrays
-from recurra.layers.formats.gates import refuse, refuse_extensions
+from recurra.formats.gates import refuse, refuse_extensions
+from recurra.operators import arrays
 from recurra.runtime.memory import Array
 
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from recurra.cpu.rnn.passes import Shape
 from recurra.descriptors import checks
-from recurra.layers import arrays
-from recurra.layers.call import cell_inputs
+from recurra.numpy.call import cell_inputs
+from recurra.operators import arrays
+from recurra.operators.rnn.batch import Batch
+from recurra.operators.rnn.engine import Engine, Inputs, Run
+from recurra.operators.rnn.snapshot import Snapshot
 from recurra.runtime import machine
 from recurra.runtime.memory import Array, Block
 from recurra.runtime.openmp import default_team
 from recurra.runtime.pool import own_team
-from recurra.stack.batch import Batch
-from recurra.stack.engine import Engine, Inputs, Run
-from recurra.stack.snapshot import Snapshot
 
 MAX_BATCH = 1 << 31
 

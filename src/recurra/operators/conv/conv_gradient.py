@@ -12,10 +12,10 @@ from recurra.cpu.conv.plan import Problem
 from recurra.cpu.conv.record import Source
 from recurra.cpu.conv.strips import Form
 from recurra.descriptors.conv import ConvDescriptor
+from recurra.operators.conv.convolution import run
+from recurra.operators.conv.images import dense, empty_images, laid_out
 from recurra.runtime.job import Recording
 from recurra.runtime.memory import Array
-from recurra.stack.convolution import run
-from recurra.stack.images import dense, empty_images, laid_out
 
 _EXPOSURE = 64  # times the squared norm of the weights' gradient; unrelated random data gives 4 to 9
 _SWAPPING_CYCLES = 20_000, 10  # to turn the result round: for the call, and for each weight

@@ -6,8 +6,8 @@ resets and ragged batches need no copies.
 
 from collections.abc import Iterator
 
-from recurra.cpu.panels import DEPTH_BLOCK, Panels, header_rows, panel_bytes
-from recurra.cpu.tile import Sums, paced_prefetch, tile, tile_rows, tile_vectors
+from recurra.cpu.matmul.panels import DEPTH_BLOCK, Panels, header_rows, panel_bytes
+from recurra.cpu.matmul.tile import Sums, paced_prefetch, tile, tile_rows, tile_vectors
 from recurra.jit.compiler import Kernel, Signature, kernel
 from recurra.jit.control import Variable, call, cases, loop, repeat_while
 from recurra.jit.dots import Dot

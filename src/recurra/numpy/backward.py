@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from recurra.descriptors import checks
-from recurra.layers.call import Call
+from recurra.numpy.call import Call
+from recurra.operators.rnn.engine import Engine, Run
+from recurra.operators.rnn.gradients import gradients
 from recurra.runtime.memory import Array, address
 from recurra.runtime.openmp import default_team
-from recurra.stack.engine import Engine, Run
-from recurra.stack.gradients import gradients
 
 
 class Backward:

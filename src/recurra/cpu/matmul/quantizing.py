@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from recurra.cpu.narrowing import COLUMN_LENGTH, exact_panels, extra_places
-from recurra.cpu.panels import Panels
+from recurra.cpu.matmul.narrowing import COLUMN_LENGTH, exact_panels, extra_places
+from recurra.cpu.matmul.panels import Panels
 from recurra.runtime.memory import Array
 
 _SCALE_MASK = np.uint32(0xFFFFFF00)  # with 16 bits in a scale, every scaled int8 is exactly a float32

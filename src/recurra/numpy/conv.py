@@ -11,15 +11,15 @@ import numpy as np
 from recurra.descriptors import checks
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.descriptors.winograd import WinogradDescriptor
-from recurra.layers import arrays
-from recurra.layers.conv_int8 import Int8Weights
+from recurra.numpy.conv_int8 import Int8Weights
+from recurra.operators import arrays
+from recurra.operators.conv import convolution
+from recurra.operators.conv.conv_gradient import weight_gradient
+from recurra.operators.conv.conv_shortcut import Shortcut, Shortcuts
+from recurra.operators.conv.convolution import Epilogue
+from recurra.operators.conv.images import aligned_empty
 from recurra.runtime.machine import get_num_threads
 from recurra.runtime.memory import Array, address
-from recurra.stack import convolution
-from recurra.stack.conv_gradient import weight_gradient
-from recurra.stack.conv_shortcut import Shortcut, Shortcuts
-from recurra.stack.convolution import Epilogue
-from recurra.stack.images import aligned_empty
 
 _AXES = (0, 2, 3)  # all but the channels
 _BYTES = np.dtype(np.uint8)

@@ -7,9 +7,9 @@ import numpy as np
 
 from recurra.descriptors import checks
 from recurra.descriptors.rnn import RNNDescriptor, weight_name
-from recurra.layers import arrays
-from recurra.layers.formats.gates import dense_layer, refuse, reorder
-from recurra.layers.weights import infer
+from recurra.formats.gates import dense_layer, refuse, reorder
+from recurra.formats.weights import infer
+from recurra.operators import arrays
 from recurra.runtime.memory import Array
 
 _ORDERS = {1: ("h", "h"), 3: ("zrn", "rzn"), 4: ("ifgo", "ifgo")}  # by gate count: Keras's and ours

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from recurra.descriptors import checks
-from recurra.layers import arrays
+from recurra.operators import arrays
+from recurra.operators.rnn.batch import Batch, Packed, batch_of
+from recurra.operators.rnn.engine import Engine, Inputs
 from recurra.runtime.memory import Array
-from recurra.stack.batch import Batch, Packed, batch_of
-from recurra.stack.engine import Engine, Inputs
 
 NO_EXTRAS: Mapping[str, Any] = MappingProxyType({})
 

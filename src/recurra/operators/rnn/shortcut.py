@@ -9,8 +9,8 @@ import struct
 from collections.abc import Sequence
 
 from recurra.cpu.rnn.passes import Shape
+from recurra.operators.rnn.engine import Engine, calls, log
 from recurra.runtime.openmp import default_team
-from recurra.stack.engine import Engine, calls, log
 
 
 class Shortcut:

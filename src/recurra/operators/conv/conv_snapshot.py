@@ -10,10 +10,10 @@ from recurra.cpu.conv.method import Method
 from recurra.cpu.conv.panels import Order
 from recurra.cpu.conv.plan import Plan
 from recurra.descriptors.conv import TILES, ConvDescriptor
+from recurra.operators.conv.images import dense
 from recurra.runtime.job import Recording
 from recurra.runtime.memory import Array, Block, address
 from recurra.runtime.openmp import default_team
-from recurra.stack.images import dense
 
 
 class Snapshot:

@@ -10,8 +10,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from recurra.cpu.multiply import Rows, multiplier
-from recurra.cpu.panels import Panels
+from recurra.cpu.matmul.multiply import Rows, multiplier
+from recurra.cpu.matmul.panels import Panels
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, call, loop, when
 from recurra.jit.dots import Dot, nearest_integers

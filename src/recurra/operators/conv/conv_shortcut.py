@@ -9,10 +9,10 @@ import numpy as np
 
 from recurra.cpu.conv.panels import Order
 from recurra.descriptors.conv import ConvDescriptor
+from recurra.operators.conv import convolution
+from recurra.operators.conv.convolution import SLOTS, Epilogue, Snapshot, log
 from recurra.runtime.memory import address
 from recurra.runtime.openmp import default_team
-from recurra.stack import convolution
-from recurra.stack.convolution import SLOTS, Epilogue, Snapshot, log
 
 _CHANGING = SLOTS[:7]
 _pack_changing = struct.Struct(f"{len(_CHANGING) - 1}Qf4x").pack  # the last is the scale

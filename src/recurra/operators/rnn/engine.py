@@ -18,11 +18,11 @@ from recurra.cpu.rnn.training import Backward, Taping
 from recurra.cpu.rnn.weights import Weights
 from recurra.descriptors.dropout import Draw
 from recurra.descriptors.rnn import DROPOUTS, RNNDescriptor
+from recurra.operators.rnn import walk
+from recurra.operators.rnn.batch import Batch, Packed
 from recurra.runtime.job import Job, Recording
 from recurra.runtime.memory import Array, lease
 from recurra.runtime.pool import Pool
-from recurra.stack import walk
-from recurra.stack.batch import Batch, Packed
 
 log = logging.getLogger("recurra")
 _KEPT_JOBS = 1024

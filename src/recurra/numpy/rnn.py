@@ -11,20 +11,20 @@ import numpy as np
 
 from recurra.descriptors import checks
 from recurra.descriptors.rnn import RNNDescriptor, from_fields, to_fields
-from recurra.layers import arrays, storage
-from recurra.layers import weights as named_weights
-from recurra.layers.backward import Backward
-from recurra.layers.call import Call
-from recurra.layers.formats import cudnn, keras, onnx
-from recurra.layers.formats.gates import refuse_extensions
-from recurra.layers.stream import Stream
-from recurra.layers.weights import Source
+from recurra.formats import cudnn, keras, onnx, storage
+from recurra.formats import weights as named_weights
+from recurra.formats.gates import refuse_extensions
+from recurra.formats.weights import Source
+from recurra.numpy.backward import Backward
+from recurra.numpy.call import Call
+from recurra.numpy.stream import Stream
+from recurra.operators import arrays
+from recurra.operators.rnn.engine import Engine, Run, engine_for
+from recurra.operators.rnn.shortcut import shortcut_for
+from recurra.operators.rnn.snapshot import Snapshot
 from recurra.runtime import machine
 from recurra.runtime.memory import Array, address
 from recurra.runtime.openmp import default_team
-from recurra.stack.engine import Engine, Run, engine_for
-from recurra.stack.shortcut import shortcut_for
-from recurra.stack.snapshot import Snapshot
 
 _SMALL_BATCH = 1 << 19  # numbers in the output, up to which a job keeps room for all the padding
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from recurra.cpu.quantizing import pack_integers, to_int8
+from recurra.cpu.matmul.quantizing import pack_integers, to_int8
 from recurra.cpu.rnn.network import Network, matrix_key
 from recurra.cpu.rnn.weights import Weights
 from recurra.descriptors.rnn import BIAS_OF, weight_name

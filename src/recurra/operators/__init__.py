@@ -1,0 +1,1 @@
+"""Operators: each checks a signature, and emits its kernels into a recording."""

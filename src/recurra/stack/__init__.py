@@ -1,1 +1,0 @@
-"""The walk over layers, directions and joins, and the engine that runs it on arrays."""
