@@ -81,7 +81,7 @@ def threads(monkeypatch):
     """Sets the thread count, also to more than this machine has."""
     monkeypatch.setattr(machine, "available_cpus", lambda: 64)
     monkeypatch.setattr(machine, "_requested", 2)
-    monkeypatch.setattr("recurra.runtime.job._WORTH_A_MEMBER", 1)
+    monkeypatch.setattr("recurra.runtime.recording._WORTH_A_MEMBER", 1)
     return recurra.set_num_threads
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from recurra import RNN
 from recurra.operators.conv import conv_shortcut
 from recurra.runtime import job, memory
+from recurra.runtime.call import PreparedCall
+from recurra.runtime.recording import Recording
 
 _libc = ctypes.CDLL(None)
 _sides = itertools.count()
@@ -35,9 +37,14 @@ def guarded(array):
     return copy
 
 
+def _bytes_at(address, size):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
 def install(monkeypatch):
     """Give jobs guarded copies of their arrays, and guarded scratch."""
     bind, run, pending = job.Job.bind, job.Job.run, {}
+    run_call = PreparedCall.run
 
     def guarded_bind(self, numbers, arrays):
         copies = {name: guarded(array) for name, array in arrays.items()}
@@ -56,11 +63,26 @@ def install(monkeypatch):
             if array.flags.writeable:
                 array[...] = copies[name]
 
-    def guarded_scratch(self, name, size):
-        held = self.__dict__.setdefault("guarded", {})
-        if name not in held or len(held[name]) < size:
-            held[name] = guarded_bytes(memory.round_up(size, 8))
-        return self.constant(held[name])
+    def guarded_call(self, *values):
+        """An array that is given twice is still one array."""
+        sizes, written = {}, set()
+        for slot, value in zip(self.slots, values, strict=True):
+            if slot.nbytes and value:
+                sizes[value] = max(slot.nbytes, sizes.get(value, 0))
+                written |= {value} if slot.is_written else set()
+        copies = {address: guarded(_bytes_at(address, size)) for address, size in sizes.items()}
+        moved = [
+            copies[value].ctypes.data if slot.nbytes and value else value
+            for slot, value in zip(self.slots, values, strict=True)
+        ]
+        outcome = run_call(self, *moved)
+        for address, copy in copies.items():
+            if address in written:
+                _bytes_at(address, len(copy))[:] = copy
+        return outcome
+
+    def guarded_scratch(self, size):
+        return self.constant(guarded_bytes(memory.round_up(size, 8)))
 
     def guarded_block(self, size):
         self.size, self._owner = size, guarded_bytes(memory.round_up(size, 8))
@@ -75,7 +97,8 @@ def install(monkeypatch):
     monkeypatch.setattr(conv_shortcut.Shortcuts, "get", lambda *_: None)
     monkeypatch.setattr(job.Job, "bind", guarded_bind)
     monkeypatch.setattr(job.Job, "run", guarded_run)
-    monkeypatch.setattr(job.Recording, "scratch", guarded_scratch)
+    monkeypatch.setattr(PreparedCall, "run", guarded_call)
+    monkeypatch.setattr(Recording, "scratch", guarded_scratch)
     monkeypatch.setattr(memory.Block, "__init__", guarded_block)
     monkeypatch.setattr(memory, "_idle", [])
     monkeypatch.setattr(memory, "_WORTH_LEASING", 0)

@@ -34,8 +34,8 @@ def peak(threads: int) -> tuple[Contestant, float]:
     """A contestant that runs at the float32 peak, and the operations in one of its calls."""
     host, recording, tasks = targets.current(), Recording(threads), threads * _TASKS_EACH
     count = tasks * _ITERATIONS * _chains(host.registers)
-    arguments = {"values": recording.scratch("values", 4096 * threads)}
+    arguments = {"values": recording.named("values", 4096 * threads)}
     recording.add(kernel(multiply_adds), arguments, cycles=count / 2, tasks=tasks)
-    job = recording.finish()
+    job = recording.job()
     workspace = Block(job.workspace_bytes)
     return Contestant("peak", "", lambda: job.run(own_team(), b"", workspace)), 2 * count * host.lanes(4)

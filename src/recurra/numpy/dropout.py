@@ -26,7 +26,7 @@ def _job(size: int, rows: int, width: int, mask: int, dtype: str, threads: int) 
     for tokens, units in ((range(count), width), (range(count, count + 1), rest)):
         if tokens and units:
             kernels.drop(recording, result, source, tokens, units, kind="dropout", mask=mask, batch=rows)
-    return recording.finish()
+    return recording.job()
 
 
 def _masked(x: Array, draw: Draw | None, rows: int = 1, width: int = _WIDTH, mask: int = 0) -> Array:

@@ -14,7 +14,7 @@ from recurra.runtime.pool import Pool
 def _job(result_type: str, source_type: str, size: int, threads: int) -> Job:
     recording = Recording(threads)
     convert(recording, (recording.slot("result"), result_type), (recording.slot("source"), source_type), size)
-    return recording.finish()
+    return recording.job()
 
 
 def converted(array: Array, dtype: np.dtype[np.generic], team: Pool, threads: int) -> Array:

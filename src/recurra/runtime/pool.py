@@ -18,8 +18,8 @@ from recurra.jit.control import Variable, call, loop, repeat_while, when
 from recurra.jit.system import compare_and_set, exchange, load_acquire, relax
 from recurra.jit.values import I8, I64, Pointer, Value, integer, maximum, select
 from recurra.runtime import scheduler
-from recurra.runtime.layout import COUNTER_WORDS, Frame
 from recurra.runtime.memory import round_up
+from recurra.runtime.program import COUNTER_WORDS, Frame
 
 MAX_THREADS = 1024
 _SPINS = 64  # between offers of the core to other threads
@@ -127,17 +127,17 @@ def _run_on_openmp(pool: Pointer, frame: Pointer, threads: Value) -> None:
 
 
 def launch(signature: Signature, openmp: bool) -> Value:
-    """Run a slice of the frame's job, and say whether there is more."""
+    """Run a slice of the frame's job, and return its outcome."""
     frame = signature.pointer(I64)
     pool = frame.pointer_at(Frame.TEAM, I64)
-    threads, paused = Variable(1), Variable(0)
+    threads, outcome = Variable(1), Variable(0)
     with when(frame[Frame.THREADS] > 1):
         threads.set(select(compare_and_set(pool + _Pool.BUSY, 0, 1), frame[Frame.THREADS], 1))
-    with scheduler.job_slice(frame, paused):
+    with scheduler.job_slice(frame, outcome):
         (_run_on_openmp if openmp else _run_on_workers)(pool, frame, threads.get())
     with when(threads.get() > 1):
         exchange(pool + _Pool.BUSY, 0)
-    return paused.get()
+    return outcome.get()
 
 
 def function_address(function: Any) -> int:

@@ -13,7 +13,7 @@ from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, call, loop, repeat_while, when
 from recurra.jit.system import compare_and_set, exchange, fetch_add, flushing_denormals, load_acquire, relax
 from recurra.jit.values import I8, I64, Pointer, Value, select
-from recurra.runtime.layout import COUNTER_WORDS, Frame, Program, Queue
+from recurra.runtime.program import COUNTER_WORDS, PAUSED, Frame, Program, Queue
 
 _QUEUE_WORDS = len(Queue._fields)
 _PATIENCE = 32  # spins between looks at other threads' queues
@@ -57,16 +57,18 @@ class _Worker:
             task = self.field(queue, "first_task") + ticket % tasks
             arguments = self.program + self.field(queue, "arguments")
             kernel = (self.program + queue).pointer_at(Queue._fields.index("kernel"), I8)
-            call(kernel, arguments, self.frame, self.thread, self.field(queue, "group"), phase, task)
+            stop = call(kernel, arguments, self.frame, self.thread, self.field(queue, "group"), phase, task)
+            with when(stop > 0):
+                exchange(self.counters, stop)
             fetch_add(done, 1)
             self.idle.set(idle_after)
             self.cycles.add(self.field(queue, "cycles"))
             with when(self.cycles.get() > _SLICE_CYCLES):
-                exchange(self.counters, 1)
+                compare_and_set(self.counters, 0, PAUSED)
 
 
 def work(signature: Signature) -> None:
-    """Serve a job as `thread` until it is finished or paused."""
+    """Serve a job as `thread` until it is finished, paused or stopped."""
     frame, thread, yield_core = signature.pointer(I64), signature.integer(), signature.pointer(I8)
     worker = _Worker(frame, thread)
     threads = frame[Frame.THREADS]
@@ -92,11 +94,11 @@ def work(signature: Signature) -> None:
 
 
 @contextmanager
-def job_slice(frame: Pointer, paused: Variable) -> Iterator[None]:
-    """Around the threads' work: ready the counters before it, and set `paused` after it."""
+def job_slice(frame: Pointer, outcome: Variable) -> Iterator[None]:
+    """Around the threads' work: ready the counters before it, and set `outcome` after it."""
     counters = _counters(frame)
     count = frame.pointer_at(Frame.PROGRAM, I64)[Program.COUNTERS]
     for counter in loop(select(frame[Frame.RESUMING] > 0, 1, count)):
         counters[counter * COUNTER_WORDS] = 0
     yield
-    paused.set(load_acquire(counters))
+    outcome.set(load_acquire(counters))

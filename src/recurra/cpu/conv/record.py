@@ -73,7 +73,7 @@ def _slab_size(plan: Plan) -> int:
 def _weights(recording: Recording, d: ConvDescriptor, plan: Plan, order: Order | None) -> dict[str, int]:
     """What `transform_panel` takes."""
     size = plan.slab * plan.method.taps * panel_width(plan.method) * (order is not None)
-    staging = recording.scratch("staging", recording.threads * size * plan.method.itemsize)
+    staging = recording.named("staging", recording.threads * size * plan.method.itemsize)
     arguments = {"staging": staging, "staging_size": size, "packed": 0 if order else recording.slot("packed")}
     return arguments | _array(recording, d, plan.method, order) | {"slab_size": _slab_size(plan)}
 
@@ -133,7 +133,7 @@ def _arguments(
         for name, elements in buffers.items():
             arena.reserve(name, elements * itemsize)
     size = round_up(arena.size, 4096)
-    scratch = recording.scratch("tiles", recording.threads * size)
+    scratch = recording.named("tiles", recording.threads * size)
     return arguments | arena.at(scratch) | {"scratch_size": size // itemsize}
 
 
@@ -179,7 +179,7 @@ def _bands(problem: Problem, plan: Plan) -> _Needs:
 
 def _direct(recording: Recording, d: ConvDescriptor, plan: Plan, order: Order | None) -> _Needs:
     method = plan.method
-    packed = recording.scratch("packed", packed_bytes(d, method)) if order else recording.slot("packed")
+    packed = recording.named("packed", packed_bytes(d, method)) if order else recording.slot("packed")
     if order:
         move_weights(recording, d, method, order, packed)
     return {
@@ -202,7 +202,7 @@ def _winograd(recording: Recording, d: ConvDescriptor, plan: Plan, order: Order 
         buffers["u"] = _slab_size(plan)
         arguments |= _weights(recording, d, plan, order)
     elif order:
-        arguments["slabs"] = recording.scratch("slabs", slabs_bytes(d, plan))
+        arguments["slabs"] = recording.named("slabs", slabs_bytes(d, plan))
         transform_weights(recording, d, plan, order, arguments["slabs"])
     else:
         arguments["slabs"] = recording.slot("slabs")
@@ -223,7 +223,7 @@ def convolve(
     d, method = problem.descriptor, plan.method
     bias = recording.slot("bias")
     if source.narrow_bias:
-        bias, outputs = recording.scratch("bias", 4 * d.groups * d.outputs), d.groups * d.outputs
+        bias, outputs = recording.named("bias", 4 * d.groups * d.outputs), d.groups * d.outputs
         convert(recording, (bias, d.sum_type), (recording.slot("bias"), d.dtype), outputs)
     walk = _bands(problem, plan) if method.planes else _tiles(problem, plan, panel_width(method))
     products = (_winograd if method.winograd else _direct)(recording, d, plan, order)
@@ -251,7 +251,7 @@ def differentiate(recording: Recording, problem: Problem, source: Source, plan: 
     buffers = {"v": v_size, "z": held // width * method.positions * z_position, "m": _slab_size(plan)}
     is_one_block = plan.block == problem.tiles(method.side)
     buffers["panel"] = d.inputs * method.taps * width * is_one_block
-    sums = 0 if is_one_block else recording.scratch("sums", plan.shares * packed_bytes(d, method))
+    sums = 0 if is_one_block else recording.named("sums", plan.shares * packed_bytes(d, method))
     arguments = _arguments(
         recording, problem, source, plan, _tiles(problem, plan, held), (buffers, v_strides)
     ) | _array(recording, d, method, order, stores=True)

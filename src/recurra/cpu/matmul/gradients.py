@@ -113,7 +113,7 @@ def weight_gradient(
     arguments = left.arguments("left") | right.arguments("right") | {"result": result, "adds": int(adds)}
     arguments |= {"rows": rows, "columns": columns, "row_block": row_block, "column_block": column_block}
     arguments |= {"first": tokens.start, "count": len(tokens), "across": across, "scratch_size": size}
-    arguments["scratch"] = recording.scratch(("panels", size), recording.threads * size * itemsize)
+    arguments["scratch"] = recording.named(("panels", size), recording.threads * size * itemsize)
     tasks = across * -(-rows // row_block)
     recording.add(
         kernel(outer_products, left.dtype, right.dtype, dot, panels.vectors),
@@ -185,5 +185,5 @@ def input_gradient(
     for name, argument in matrix.items():
         arguments[f"matrix.{name}"] = argument
     size = arguments["table_bytes"] = narrowing.table_bytes(panels, min(len(tokens), _TOKEN_BLOCK))
-    arguments["rows"] = recording.scratch(("rows", size), recording.threads * size)
+    arguments["rows"] = recording.named(("rows", size), recording.threads * size)
     over_tokens(recording, token_products, (result.dtype,), arguments, tokens, panels.instructions / 2, 48)

@@ -139,7 +139,7 @@ class Forward(Pass):
         self.recording.next_round()
 
     def carried(self, launch: Launch, layer: int, direction: int) -> int:
-        return self.recording.scratch(("carried", layer, direction), launch.carried_bytes)
+        return self.recording.named(("carried", layer, direction), launch.carried_bytes)
 
     def concatenate(self, layer: int, outputs: Sequence[Tokens]) -> Tokens:
         return outputs[0]  # the directions wrote their halves of the same rows

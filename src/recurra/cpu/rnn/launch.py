@@ -90,7 +90,7 @@ class Launch:
         """Record the `steps`-th steps taken. Launches that run side by side need different `lane`s."""
         plan, ticks = self.plan, len(self.layout.step.ticks)
         owners = plan.groups * plan.parts if plan.parts > 1 else recording.threads
-        scratch = recording.scratch(("tasks", lane), owners * self._arguments["task_bytes"])
+        scratch = recording.named(("tasks", lane), owners * self._arguments["task_bytes"])
         phase_steps = round_up(max(1, int(LONGEST_TASK // plan.cycles)), plan.ahead)
         phases = -(-len(steps) // phase_steps)
         if plan.parts > 1:

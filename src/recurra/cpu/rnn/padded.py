@@ -63,21 +63,21 @@ class PaddedForward(Forward):
         if name == "x" and self.descriptor.input_mode == "linear":  # the input product finds its rows
             return super().callers(name, width)
         size = self.shape.steps * self.shape.batch * width * ITEMSIZES[self.descriptor.dtype]
-        return Tokens(self.recording.scratch(name, size), width, self.descriptor.dtype)
+        return Tokens(self.recording.named(name, size), width, self.descriptor.dtype)
 
     def state_array(self, name: str, width: int) -> int:
-        return self.recording.scratch(name, self.state_size(width) * self.itemsize)
+        return self.recording.named(name, self.state_size(width) * self.itemsize)
 
     @property
     def _order(self) -> int:
-        return self.recording.scratch("order", 8 * self.shape.batch)
+        return self.recording.named("order", 8 * self.shape.batch)
 
     def run_direction(self, launch: Launch, layer: int, direction: int, arrays: dict[str, int]) -> None:
         super().run_direction(launch, layer, direction, arrays | {"x.order": 0 if layer else self._order})
 
     def windows(self) -> Iterator[Tokens]:
         d, (steps, batch, *_), recording = self.descriptor, self.shape, self.recording
-        order, offsets = self._order, recording.scratch("offsets", 8 * steps + 8)
+        order, offsets = self._order, recording.named("offsets", 8 * steps + 8)
         self.sequences = self.sequences._replace(offsets=offsets)
 
         def move(slot: str, ours: Tokens, count: int, inward: bool) -> None:

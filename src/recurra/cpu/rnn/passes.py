@@ -104,7 +104,7 @@ class Pass:
     def state_array(self, name: str, width: int) -> int:
         if not self.shape.narrow_states:
             return self.recording.slot(name)
-        return self.recording.scratch(name, self.state_size(width) * self.itemsize)
+        return self.recording.named(name, self.state_size(width) * self.itemsize)
 
     def state_size(self, width: int) -> int:
         return self.descriptor.num_layers * self.descriptor.directions * self.shape.batch * width
@@ -159,7 +159,7 @@ class Pass:
         """Scratch rows for the tokens of `times`, by default in the type of sums."""
         held, itemsize = self.shape.tokens(times), ITEMSIZES[dtype or self.sum_type]
         stride = padded_stride(width, itemsize)
-        address = self.recording.scratch(name, max(len(held), most_tokens) * stride * itemsize)
+        address = self.recording.named(name, max(len(held), most_tokens) * stride * itemsize)
         return Tokens(address - held.start * stride * itemsize, stride, dtype or self.sum_type)
 
     def steps_taken(self, times: range, descending: bool) -> range:

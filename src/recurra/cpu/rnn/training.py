@@ -168,7 +168,7 @@ class Backward(Taping):
             arrays |= self.for_each_cell(f"dinput.{name}", self.descriptor.hidden_size, layer, direction)
         initial, final = (self.states(name, layer, direction) for name in ("d_final", "d_initial"))
         states = States(initial, self.states("zeros", layer, direction) if self.shape.resets else [], final)
-        carried = self.recording.scratch(("carried back", lane), launch.carried_bytes)
+        carried = self.recording.named(("carried back", lane), launch.carried_bytes)
 
         chunks, most = self.chunks(descending), self.chunk_tokens
         for number, times in enumerate(chunks):

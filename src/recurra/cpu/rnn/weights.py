@@ -32,7 +32,7 @@ class Weights:
 
     def _once(self, key: Hashable, size: int, round_: int, record: Callable[[int], None]) -> int:
         if key not in self._prepared:
-            self._prepared[key] = self.recording.scratch(key, size)
+            self._prepared[key] = self.recording.named(key, size)
             later, self.recording.round = self.recording.round, round_
             record(self._prepared[key])
             self.recording.round = later

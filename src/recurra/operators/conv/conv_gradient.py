@@ -44,7 +44,7 @@ class _Prepared:
             source = Source(height, width, top, left, x, dy)
         recording = Recording(threads)
         record.differentiate(recording, problem, source, chosen, Order(dtype.name, layouts[2]))
-        self._job, self._problem, self._plan = recording.finish(), problem, chosen
+        self._job, self._problem, self._plan = recording.job(), problem, chosen
         self._dtype, self._channels_last = dtype, layouts[2]
 
     def __call__(self, x: Array, dy: Array) -> Array | None:

@@ -35,7 +35,7 @@ class Snapshot:
         (weight, last), recording = dense(weight, False), Recording(threads)
         order = Order(weight.dtype.name, last)
         record.move_weights(recording, self._descriptor, self._method, order, self._packed.address, stores)
-        job = recording.finish()
+        job = recording.job()
         job.run(default_team(), job.bind({}, {"weights": weight}))
 
     def _balanced(self) -> Balanced:
@@ -77,6 +77,6 @@ class Snapshot:
             integer_slabs.fill(block, d, chosen, weights)
         else:
             record.transform_weights(recording, d, chosen, None, block.address)
-            job = recording.finish()
+            job = recording.job()
             job.run(default_team(), job.bind({"packed": self._packed.address}, {}))
         return block

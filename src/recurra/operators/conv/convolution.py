@@ -120,7 +120,7 @@ class _Prepared:
         for name in SLOTS:
             recording.slot(name)
         record.convolve(recording, self.problem, self.source, how, self.live, chosen)
-        return recording.finish()
+        return recording.job()
 
     def redo(self, uneven: Array, numbers: dict[str, int], arrays: dict[str, Array]) -> None:
         """Convolve the marked tiles directly."""

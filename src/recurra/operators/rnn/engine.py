@@ -94,7 +94,7 @@ class Engine:
             forward = (Taping if shape.tape else PaddedForward if shape.padded else Forward)(weights, shape)
             for x in forward.windows():
                 walk.forward(self.descriptor, forward, x, shape.masks)
-        return recording.finish()
+        return recording.job()
 
     def prepare(self, batch: int, masks: frozenset[str] | None = None) -> None:
         """Record a job of each kind, which compiles its kernels. With `masks`, they are those of training."""

@@ -55,7 +55,7 @@ class Snapshot:
             pack_integers(
                 matrix.panels, matrix.heads, values[rows].astype(np.float32, copy=False), biases, packed
             )
-        job = recording.finish()
+        job = recording.job()
         job.run(team, job.bind({"packed": self._block.address}, arrays))
         self._vectors = {
             name: each.astype(network.sum_type) for name, each in arrays.items() if each.ndim == 1

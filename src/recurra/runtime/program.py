@@ -7,6 +7,8 @@ from typing import NamedTuple
 SLOT_SHIFT = 50
 # Counters get two cache lines each, since processors fetch lines in pairs.
 COUNTER_WORDS = 16
+# A launch's outcome is this, 0 if the job is done, or the number with which a kernel stopped it.
+PAUSED = -1
 
 
 class Frame(IntEnum):
@@ -23,7 +25,7 @@ class Frame(IntEnum):
 class Program(IntEnum):
     """The start of a job's program. After it come queues, then their arguments."""
 
-    COUNTERS = 0  # how many there are; the first is the pause flag
+    COUNTERS = 0  # how many there are; the first holds the launch's outcome
     COUNTERS_AT = 1  # their offset in the workspace
     ROUNDS = 2
     ROUND_STARTS = 3  # ROUNDS + 1 offsets of queues

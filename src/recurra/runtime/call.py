@@ -1,0 +1,85 @@
+"""The prepared call: a finished recording, which runs on new buffers as one foreign call."""
+
+import array
+import functools
+import logging
+import struct
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from recurra.runtime import memory
+from recurra.runtime.openmp import default_team
+from recurra.runtime.pool import own_team
+from recurra.runtime.program import PAUSED, Frame
+from recurra.runtime.recording import Recording
+
+log = logging.getLogger("recurra")
+_is_logging = log.isEnabledFor
+
+_SMALL_WORKSPACE = 512 << 10  # bytes; such workspaces are all alike, so that finding one takes no search
+_small_workspaces: list[memory.Block] = []
+
+
+class PreparedCall:
+    """Runs a recording. It keeps nothing from run to run, so any number of threads can share it."""
+
+    def __init__(self, recording: Recording) -> None:
+        program, self.workspace_bytes, self.threads, self.cycles = recording.finish()
+        self.slots, self.notes, self._kept = tuple(recording.slots), recording.notes, recording.kept
+        self._program = array.array("q", program)
+        self._address = self._program.buffer_info()[0]
+        self._pack_frame = struct.Struct(f"{len(Frame) + len(self.slots)}Q").pack
+        self._alone = own_team()  # it needs no workers for one thread, so it serves a forked child too
+
+    def run(self, *values: int) -> int:
+        """Run with an address or a number for each slot. The caller keeps that memory alive.
+
+        Returns 0, or the number with which a kernel stopped the job.
+        """
+        if _is_logging(logging.INFO):
+            self.explain()
+        is_small = self.workspace_bytes <= _SMALL_WORKSPACE
+        try:
+            workspace = _small_workspaces.pop() if is_small else memory.borrow(self.workspace_bytes)
+        except IndexError:
+            workspace = memory.Block(_SMALL_WORKSPACE)
+        team, threads = self._alone, self.threads
+        if threads > 1:
+            team = default_team().stand_in()
+            threads = team.hire(threads, self.cycles)
+        # No thread is inside the job while it is paused, so an interrupt here leaves nothing running.
+        outcome = team.launch(
+            self._pack_frame(0, workspace.address, self._address, threads, team.address, 0, *values)
+        )
+        while outcome == PAUSED:
+            outcome = team.launch(
+                self._pack_frame(0, workspace.address, self._address, threads, team.address, 1, *values)
+            )
+        if is_small:
+            _small_workspaces.append(workspace)
+        else:
+            memory.give_back(workspace)
+        return outcome
+
+    def bind(self, *values: int) -> Callable[[], int]:
+        """`run` with these values, for a stream."""
+        return functools.partial(self.run, *values)
+
+    def explain(self) -> None:
+        if self.notes:
+            log.info("%d thread(s): %s", self.threads, "; ".join(self.notes))
+
+
+Prepared = TypeVar("Prepared")
+
+
+class Signatures(dict[Hashable, Prepared]):
+    """What a front end has prepared, by all that its checks and its recording depend on."""
+
+    MOST = 512
+
+    def keep(self, signature: Hashable, prepared: Prepared) -> Prepared:
+        if len(self) >= self.MOST:
+            self.clear()
+        self[signature] = prepared
+        return prepared

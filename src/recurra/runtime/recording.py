@@ -1,0 +1,189 @@
+"""A job in the making: the kernels that operators emit, round by round, with their arguments.
+
+Arguments are plain integers. An address that changes between runs is relative to a slot, which each run
+fills in, so adding bytes to an argument moves a pointer whether it is absolute or not.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from recurra.jit.compiler import Kernel
+from recurra.runtime import memory
+from recurra.runtime.buffers import Buffer, Layout
+from recurra.runtime.lifetimes import Lifetime, place
+from recurra.runtime.program import COUNTER_WORDS, SLOT_SHIFT, Frame, Program, Queue
+
+LONGEST_TASK = 20_000_000  # cycles; a job can pause only between tasks
+_WORTH_A_THREAD = 4000  # cycles of one kernel
+_WORTH_A_MEMBER = 6000  # cycles of a whole job, for each thread that is called to it
+
+# Until the job is finished, each piece of scratch has a slot of its own, past any that a frame can hold.
+_MOST_SLOTS = 1 << (63 - SLOT_SHIFT)
+_FIRST_SCRATCH_SLOT = 4 * _MOST_SLOTS
+_HALF_A_SLOT = 1 << (SLOT_SHIFT - 1)
+_LOWEST_SCRATCH = (_FIRST_SCRATCH_SLOT << SLOT_SHIFT) - _HALF_A_SLOT
+
+
+class Slot(NamedTuple):
+    """What each run gives: the address of `nbytes` of memory or, if that is None, a number."""
+
+    name: str
+    nbytes: int | None
+    is_written: bool
+
+
+class Routine(NamedTuple):
+    """A kernel with its own arguments, as an argument of another, which runs it with `Arguments.call`."""
+
+    kernel: Kernel
+    arguments: "Named"
+
+
+Named: TypeAlias = Mapping[str, int | Routine]
+
+
+class Finished(NamedTuple):
+    program: list[int]
+    workspace_bytes: int
+    threads: int
+    cycles: int
+
+
+class Recording:
+    """An operator starts in the current `round`, and ends with `finish_rounds`.
+
+    It may set `round` to any of its own, to put kernels side by side.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.round = 0
+        self.slots: list[Slot] = []  # in the order in which a run gives them
+        self.kept: list[object] = []  # whatever owns memory that the job uses
+        self.notes: list[str] = []  # which plans were chosen and why, for the log
+        self._slot_arguments: dict[str, int] = {}
+        self._rounds: list[list[Queue]] = []
+        self._arguments: list[int] = []
+        self._routine_places: list[int] = []  # among the arguments
+        self._scratch_places: list[tuple[int, int]] = []  # the same, and which piece
+        self._scratch: list[Lifetime] = []
+        self._counters = 1
+
+    def next_round(self) -> None:
+        """What is added from now on starts after the current round has finished."""
+        self.round += 1
+
+    def finish_rounds(self) -> None:
+        """What is added from now on starts after everything so far has finished."""
+        self.round = max(self.round, len(self._rounds))
+
+    def slot(self, name: str, nbytes: int | None = None, is_written: bool = False) -> int:
+        """The argument for an address of `nbytes`, or for a number, that each run gives.
+
+        The first mention of a name declares it.
+        """
+        if name not in self._slot_arguments:
+            if len(Frame) + len(self.slots) + 1 >= _MOST_SLOTS:
+                raise ValueError(f"a call has more than {len(self.slots)} arrays; expected fewer")
+            self._slot_arguments[name] = (len(Frame) + len(self.slots)) << SLOT_SHIFT
+            self.slots.append(Slot(name, nbytes, is_written))
+        return self._slot_arguments[name]
+
+    def input(self, name: str, layout: Layout) -> Buffer:
+        """An array that each run gives, for the job to read."""
+        return Buffer(self.slot(name, layout.nbytes), layout)
+
+    def output(self, name: str, layout: Layout) -> Buffer:
+        """An array that each run gives, for the job to write."""
+        return Buffer(self.slot(name, layout.nbytes, is_written=True), layout)
+
+    def scratch(self, size: int) -> int:
+        """Memory that lasts from the first round in which a kernel is given it to the last."""
+        self._scratch.append(Lifetime(memory.round_up(size, 2 * memory.LINE)))
+        return (_FIRST_SCRATCH_SLOT + len(self._scratch) - 1) << SLOT_SHIFT
+
+    def temporary(self, layout: Layout) -> Buffer:
+        """An array in scratch memory."""
+        return Buffer(self.scratch(layout.nbytes), layout)
+
+    def constant(self, values: memory.Array) -> int:
+        """The address of an array that the job keeps alive."""
+        self.kept.append(values)
+        return memory.address(values)
+
+    def tasks_for(self, cycles: float, most: int) -> int:
+        """Into how many tasks to cut work that has no other constraint: a few for each thread that pays."""
+        threads = min(self.threads, int(cycles // _WORTH_A_THREAD))
+        each = 1 + min(3, int(cycles // (_WORTH_A_THREAD * 8 * threads))) if threads > 1 else 1
+        return max(1, min(most, max(threads * each, int(cycles // LONGEST_TASK))))
+
+    def add(
+        self,
+        kernel: Kernel,
+        arguments: Named,
+        *,
+        cycles: float,
+        tasks: int = 1,
+        phases: int = 1,
+        groups: int = 1,
+    ) -> None:
+        """Run `kernel` for every task of every phase of every group; `cycles` estimates them all."""
+        self._rounds += [[] for _ in range(self.round + 1 - len(self._rounds))]
+        first_argument = self._append(kernel, arguments)
+        queues = min(
+            tasks, self.threads, max(1, int(cycles // (_WORTH_A_THREAD * groups))) if phases == 1 else tasks
+        )
+        bounds = [tasks * queue // queues for queue in range(queues + 1)]
+        each = int(cycles / (tasks * phases * groups))
+        turns = -(-groups * queues // self.threads)
+        for group in sorted(range(groups), key=lambda group: group % turns):  # neighbours go to one thread
+            done = self._new_counter()
+            self._rounds[self.round] += [
+                Queue(
+                    kernel.address, first_argument, group, first, end - first, tasks, phases,
+                    self._new_counter(), done, each,
+                )
+                for first, end in itertools.pairwise(bounds)
+            ]  # fmt: skip
+
+    def _append(self, kernel: Kernel, arguments: Named) -> int:
+        """Store the kernel's address and then its arguments, and return where those start."""
+        values: list[Any] = [arguments[name] for name in kernel.names]
+        start = len(self._arguments) + 1
+        self._arguments += (kernel.address, *values)
+        for position, value in enumerate(values, start):
+            if type(value) is Routine:
+                self._arguments[position] = 8 * (self._append(*value) - 1)
+                self._routine_places.append(position)
+            elif value >= _LOWEST_SCRATCH:
+                piece, offset = divmod(value - _LOWEST_SCRATCH, 1 << SLOT_SHIFT)
+                self._arguments[position] = offset - _HALF_A_SLOT
+                self._scratch_places.append((position, piece))
+                self._scratch[piece].include(self.round)
+        return start
+
+    def _new_counter(self) -> int:
+        self._counters += 1
+        return (self._counters - 1) * COUNTER_WORDS
+
+    def finish(self) -> Finished:
+        """The program that the scheduler runs, with the scratch placed in one workspace."""
+        offsets, scratch_bytes = place(self._scratch)
+        rounds = [queues for queues in self._rounds if queues]
+        sizes = [len(queues) * len(Queue._fields) for queues in rounds]
+        starts = list(itertools.accumulate(sizes, initial=Program.ROUND_STARTS + len(rounds) + 1))
+        program = [self._counters, scratch_bytes // 8, len(rounds), *starts]
+        cycles = 0
+        for queue in itertools.chain.from_iterable(rounds):
+            program += (queue.kernel, starts[-1] + queue.arguments, *queue[2:])
+            cycles += queue.cycles * queue.tasks * queue.phases
+        arguments = self._arguments.copy()
+        for position in self._routine_places:
+            arguments[position] += (Frame.PROGRAM << SLOT_SHIFT) + 8 * starts[-1]
+        for position, piece in self._scratch_places:
+            arguments[position] += (Frame.WORKSPACE << SLOT_SHIFT) + offsets[piece]
+        threads = max(1, min(self.threads, max(map(len, rounds), default=1), cycles // _WORTH_A_MEMBER))
+        return Finished(
+            program + arguments, scratch_bytes + 8 * COUNTER_WORDS * self._counters, threads, cycles
+        )
