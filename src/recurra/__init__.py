@@ -1,6 +1,7 @@
 """Fast recurrent layers and Winograd convolution from plain Python."""
 
 from recurra import cells, ops
+from recurra import migration as migration
 from recurra.cells.expression import CellError
 from recurra.cells.trace import cell
 from recurra.descriptors.cell import CellDescriptor, Nonlinearity

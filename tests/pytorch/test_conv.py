@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import onnxruntime
 import oracle
@@ -116,8 +115,6 @@ def test_opcheck(layout):
 
 
 class Net(nn.Module):
-    """Its first norm and activation can be folded, and nothing after them."""
-
     def __init__(self, activation=nn.ReLU):
         super().__init__()
         torch.manual_seed(0)
@@ -138,50 +135,6 @@ class Net(nn.Module):
 
 
 X = randn(2, 16, 7, 9)
-
-
-def folded(model):
-    return [name for name, module in model.named_modules() if type(module).__module__.endswith("folding")]
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, lambda: nn.PReLU(16), nn.PReLU])
-def test_freeze_folds_only_sole_consumers(activation):
-    model, plain = freeze(freeze(Net(activation))), Net(activation)
-    assert folded(model) == ["norms.0", "first"]
-    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    for same in (
-        model,
-        copy.deepcopy(model),
-        pickle.loads(pickle.dumps(model)),
-        torch.func.vmap(lambda x: model(x[None])[0]),
-    ):
-        oracle.assert_close(same(X), plain(X))
-    for each in (model, plain):
-        each.norms[0].load_state_dict(plain.norms[1].state_dict())
-    oracle.assert_close(model(X), plain(X))
-    oracle.assert_close(model.float()(X.float()), plain(X), 5e-6)
-    assert not folded(restore(model))
-    oracle.assert_close(model(X.float()), plain(X), 5e-6)
-
-
-@pytest.mark.parametrize("name", ["convs.0", "norms.0", "first"])
-def test_restoring_one_module_of_a_fold_undoes_all_of_it(name):
-    model = freeze(Net())
-    restore(model.get_submodule(name))
-    assert not folded(model)
-    oracle.assert_close(model(X), Net()(X))
-
-
-def test_nothing_is_folded_under_a_hook_or_where_tracing_fails():
-    class Branching(Net):
-        def forward(self, x):
-            return super().forward(x) if x.sum() else x
-
-    watched = Net()
-    watched.convs[0].register_forward_hook(lambda *_: None)
-    for model in (watched, Branching()):
-        assert not folded(freeze(model))
-        oracle.assert_close(model(X), Net()(X))
 
 
 @pytest.mark.parametrize("convert", [accelerate, freeze])
@@ -227,7 +180,7 @@ def test_narrow_types_lose_no_more_than_in_torch(dtype, layout, autocast, caplog
         assert distance(each.detach(), truth.detach()) < 1.5 * distance(peer.detach(), truth.detach())
 
 
-def test_a_narrow_model_folds_and_compiles():
+def test_a_narrow_model_freezes_and_compiles():
     x, exact = X.to(memory_format=LAST), Net()(X).detach()
     theirs = distance(Net().bfloat16()(x.bfloat16()).detach(), exact)
     assert distance(freeze(Net().bfloat16())(x.bfloat16()), exact) < 1.2 * theirs
@@ -258,7 +211,7 @@ def test_a_repeated_call_sees_new_values_and_forms(convert):
             found, expected = ours(same), theirs(same)
             oracle.assert_close(found, expected)
             assert found.stride() == expected.stride()
-            for module in (ours, theirs) if convert is accelerate else ():
+            for module in (ours, theirs):
                 module.bias.data = module.bias + 1
 
 

@@ -1,12 +1,14 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import oracle
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
+from torch.utils.flop_counter import FlopCounterMode
 from torch_samples import assert_alike, floats, pair, randn
 
 import recurra.torch
@@ -132,15 +134,13 @@ def test_freeze():
     freeze(freeze(model))
     assert not model.training and not any(parameter.requires_grad for parameter in model.parameters())
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    model.first.weight_hh_l0.data.zero_()  # the snapshot does not see this
     oracle.assert_close(model(X), plain(X))
     for each in (model, plain):
         each.load_state_dict({name: value * 2 for name, value in Model().state_dict().items()})
     oracle.assert_close(model.eval()(X), plain(X))
 
-    for attempt in (model.train, model.first.train, model(X.clone().requires_grad_()).sum().backward):
-        with pytest.raises(RuntimeError, match="frozen for inference"):
-            attempt()
+    nn.Sequential(model, nn.Dropout()).train()
+    model.first.train()
     assert not any(module.training for module in model.modules())
     restore(model).train()
     assert [name for name, parameter in model.named_parameters() if not parameter.requires_grad] == [
@@ -176,7 +176,60 @@ dist.destroy_process_group()
 def test_a_subclass_whose_attributes_clash_with_ours_is_left_alone():
     module = Doubling(5, 7)
     module.pack = True
-    assert type(freeze(module)) is Doubling
+    with pytest.warns(UserWarning, match=r"needs its attributes \['pack'\]"):
+        assert type(freeze(module)) is Doubling
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("convert", [accelerate, freeze, recurra.torch.quantize])
+@pytest.mark.parametrize(
+    "make, reason",
+    [
+        (lambda model: model, "no recurrent or convolution module"),
+        (torch.jit.script, "TorchScript"),
+        (lambda model: torch.jit.freeze(torch.jit.trace(model.eval(), X)), "TorchScript"),
+        (lambda model: torch.export.export(model, (X,)).module(), "torch.compile"),
+    ],
+)
+def test_converting_nothing_warns_once(convert, make, reason):
+    plain = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 2)).double()
+    model = make(copy.deepcopy(plain))
+    with pytest.warns(UserWarning, match=f"{convert.__name__} converted nothing.*{reason}") as caught:
+        convert(model)
+    assert [each.filename for each in caught] == [__file__]
+    oracle.assert_close(restore(model)(X), plain(X))
+
+
+@pytest.mark.filterwarnings("error")
+def test_converting_again_is_silent_but_quantizing_no_recurrent_layer_is_not():
+    freeze(accelerate(accelerate(Model())))
+    with pytest.warns(UserWarning, match="only recurrent layers"):
+        recurra.torch.quantize(nn.Conv2d(16, 16, 3))
+
+
+def test_a_head_trains_on_a_frozen_backbone():
+    backbone = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.Dropout(), nn.Flatten()).double()
+    plain = nn.Sequential(backbone, nn.Linear(64, 2).double())
+    model = nn.Sequential(freeze(copy.deepcopy(backbone)), copy.deepcopy(plain[1])).train()
+    backbone.eval().requires_grad_(False)
+    assert_alike(model, plain, lambda m: m(randn(2, 16, 4, 4)))
+
+
+def test_a_dispatch_mode_sees_torchs_operators():
+    def flops(module, x):
+        with FlopCounterMode(display=False) as counter:
+            module(x)
+        return counter.get_total_flops()
+
+    for (ours, theirs), x in (pair("Conv2d", 16, 16, 3), randn(1, 16, 5, 5)), (pair("GRU"), X):
+        assert flops(ours, x) == flops(freeze(ours), x) == flops(theirs, x) > 0
+
+
+def test_compiling_in_another_thread():
+    ours, theirs = pair()
+    with ThreadPoolExecutor() as pool:
+        found = pool.submit(lambda: torch.compile(ours, fullgraph=True, backend="eager")(X)).result()
+    oracle.assert_close(floats(found), floats(theirs(X)))
 
 
 def test_freeze_sees_weights_that_a_hook_computes():

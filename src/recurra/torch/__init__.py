@@ -5,11 +5,13 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("recurra.torch needs PyTorch: install recurra's `torch` extra") from error
 
+from recurra.torch import migration as migration
 from recurra.torch.conv import Conv2d
 from recurra.torch.convert import accelerate, freeze, quantize, restore
 from recurra.torch.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrent, RNNCell
 
-torch._dynamo.config.allow_rnn = True  # or Dynamo refuses every nn.LSTM instance, ours included
+# Or Dynamo refuses every nn.LSTM instance, ours included. Assigning to it would hold for this thread only.
+torch._dynamo.config._config["allow_rnn"].default = True  # type: ignore[attr-defined]
 
 __all__ = [
     "GRU",

@@ -10,17 +10,23 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
-from recurra.descriptors.checks import BFLOAT16, NARROW
+from recurra.descriptors.checks import BFLOAT16
 from recurra.runtime import machine
 from recurra.runtime.memory import Array
+from recurra.torch.tensors import TYPES as TYPES
+from recurra.torch.tensors import to_array as to_array
 
 log = logging.getLogger("recurra")
-TYPES = {getattr(torch, name): name for name in ("float32", "float64", *NARROW)}
 PLAIN = (Tensor, nn.Parameter)
 FROZEN = "this model is frozen for inference; to train it, call recurra.torch.restore and then accelerate"
 
 
-is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_tracing() -> bool:
+    """torch.jit.trace or a dispatch mode follows the operators that run."""
+    return not torch.compiler.is_compiling() and (torch._C._is_tracing() or _dispatch_modes() > 0)
 
 
 def to_tensor(array: Array) -> Tensor:
@@ -28,12 +34,6 @@ def to_tensor(array: Array) -> Tensor:
     if array.dtype is BFLOAT16:
         return torch.from_numpy(array.view("i2")).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def to_array(tensor: Tensor) -> Array:
-    if tensor.dtype is torch.bfloat16:  # which PyTorch does not know NumPy to have
-        return tensor.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.numpy(force=True) if tensor.requires_grad or tensor.is_neg() else tensor.numpy()
 
 
 def threads() -> int:
@@ -46,19 +46,25 @@ def is_transformed() -> bool:
 
 
 def is_recorded() -> bool:
-    """Something is watching the operators that run, so our work has to be one."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    """A compiler is recording the operators that run, so our work has to be one."""
+    return torch.compiler.is_compiling()
 
 
 def is_exported() -> bool:
-    """The result must run without recurra."""
-    return is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
+    """The result must run without recurra, or is followed by something that knows only PyTorch's."""
+    if torch.compiler.is_compiling():
+        return torch.onnx.is_in_onnx_export()
+    return is_tracing()
 
 
 def is_ordinary() -> bool:
     """None of the above, and no autocast."""
     return not (
-        is_recorded() or is_transformed() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu")
+        torch.compiler.is_compiling()
+        or _dispatch_modes()
+        or is_transformed()
+        or torch._C._is_tracing()
+        or torch.is_autocast_enabled("cpu")
     )
 
 
@@ -81,7 +87,7 @@ def plain_addresses(
     return addresses if all(addresses) else None
 
 
-def without_kernel(*tensors: Any) -> str:
+def without_kernel(*tensors: Any, any_type: bool = False) -> str:
     """Why no kernel takes these tensors, or nothing."""
     dtype = getattr(tensors[0], "dtype", None)
     for tensor in tensors:
@@ -91,9 +97,15 @@ def without_kernel(*tensors: Any) -> str:
             return f"there is no kernel for the device {tensor.device}"
         if tensor.dtype is not dtype:
             return f"the types {dtype} and {tensor.dtype} are mixed"
-        if type(tensor) not in PLAIN and not is_recorded():
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return "there is no kernel for a sparse, nested or MKL-DNN tensor"
+        if torch.compiler.is_compiling():
+            continue
+        if type(tensor) not in PLAIN:
             return f"there is no kernel for a {type(tensor).__name__}"
-    return "" if dtype in TYPES else f"there is no kernel for {dtype}"
+        if torch._C._has_storage(tensor) and not tensor.data_ptr() and tensor.numel():
+            return "a tensor's storage has been freed"
+    return "" if any_type or dtype in TYPES else f"there is no kernel for {dtype}"
 
 
 def needs_slow_backward(gradients: Sequence[Tensor | None]) -> bool:
@@ -126,16 +138,16 @@ def differentiate_slowly(
 
 
 class Frozen:
-    """A frozen module's packed weights, and the modules folded into them. A copy packs again on first use."""
+    """What `freeze` or `quantize` asked of a module."""
 
     packed: Any = None
     allow_tf32 = quantized = False
 
-    def __init__(self, followers: tuple[nn.Module, ...] = ()) -> None:
-        self.followers = followers
+    def __init__(self, allow_tf32: bool, quantized: bool) -> None:
+        self.allow_tf32, self.quantized = allow_tf32, quantized
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "packed"}
+        return {"allow_tf32": self.allow_tf32, "quantized": self.quantized}
 
 
 class _NoGradient(torch.autograd.Function):
@@ -160,6 +172,7 @@ class Accelerated(nn.Module):
 
     stands_for: ClassVar[type[nn.Module]]
     _frozen: Frozen | None = None
+    _kept: Any = None  # packed weights, as a `Kept`
 
     @staticmethod
     def gains(module: Any) -> bool:
@@ -171,7 +184,7 @@ class Accelerated(nn.Module):
         return False
 
     def pack(self) -> None:
-        """Take a frozen module's snapshot."""
+        """Pack a frozen module's weights now, so that its first call need not."""
         raise NotImplementedError
 
     def tensor(self, name: str) -> Any:
@@ -188,6 +201,7 @@ class Accelerated(nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), (proxy, *arguments), keywords)
 
     def _repack(self) -> None:
+        vars(self).pop("_kept", None)
         if self._frozen:
             self._frozen.packed = None
 
@@ -200,16 +214,16 @@ class Accelerated(nn.Module):
         super()._load_from_state_dict(*arguments, **keywords)
 
     def train(self, mode: bool = True) -> Self:
-        if mode and self._frozen:
-            raise RuntimeError(FROZEN)
-        return super().train(mode)
+        return super().train(False if self._frozen else mode)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript compiles source, so it gets a twin of torch.nn's class with the same parameters."""
         if self.needs_recurra():
             raise RuntimeError(f"TorchScript cannot express the options of {self}; use torch.export")
         twin = object.__new__(plain_class(type(self)))
-        twin.__dict__.update({name: value for name, value in vars(self).items() if name != "_frozen"})
+        twin.__dict__.update(
+            {name: value for name, value in vars(self).items() if name not in ("_frozen", "_kept")}
+        )
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:

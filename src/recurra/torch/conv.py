@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.utils import _pair
 
 from recurra.descriptors.conv import TILES
 from recurra.operators.conv import convolution
@@ -14,6 +15,7 @@ from recurra.operators.conv.convolution import Epilogue
 from recurra.torch import base, conv_autograd
 from recurra.torch.conv_autograd import check_input, describe, is_channels_last
 from recurra.torch.conv_shortcut import TensorShortcut, convolve_and_keep, kind
+from recurra.torch.kept import Kept
 
 _LEAST_TRAINING = 1 << 22  # multiply-adds in the forward pass
 _FEWEST_PIXELS = 32  # which repay the packing of the weights
@@ -70,64 +72,48 @@ class Conv2d(base.Accelerated, nn.Conv2d):
         return is_plain and (is_wide or module.groups == 1) and inputs * outputs > 0
 
     def _zero_padding(self) -> tuple[int, ...]:
-        return tuple(self._reversed_padding_repeated_twice) if self.padding_mode == "zeros" else (0, 0, 0, 0)
+        if self.padding_mode != "zeros":
+            return (0, 0, 0, 0)
+        if isinstance(self.padding, str):
+            return tuple(self._reversed_padding_repeated_twice)
+        rows, columns = _pair(self.padding)
+        return (columns, columns, rows, rows)
 
     def _without_kernel(self, *tensors: Any) -> str:
-        if tuple(self.stride) != (1, 1) or tuple(self.dilation) != (1, 1):
+        if _pair(self.stride) != (1, 1) or _pair(self.dilation) != (1, 1):
             return "there is no kernel for a stride or a dilation"
         return base.without_kernel(*[tensor for tensor in tensors if tensor is not None])
 
     def pack(self) -> None:
-        if (
-            not self._frozen
-            or (type(self).forward, type(self)._conv_forward) != (Conv2d.forward, Conv2d._conv_forward)
-            or self._without_kernel(self.weight, self.bias)
-        ):
-            return  # a subclass may change the weights on their way to the kernel
-        dtype, wide = self.weight.dtype, torch.promote_types(self.weight.dtype, torch.float32)
-        weight, bias = (None if each is None else each.to(wide) for each in (self.weight, self.bias))
-        assert weight is not None
-        slopes, relu = None, False
-        for follower in self._followers:
-            weight, bias, slopes, relu = follower.fold(weight, bias)
-        d = describe(weight.shape, self._zero_padding(), self.groups, dtype, self._tile)
-        bias_values, slope_values = (
-            None if v is None else base.to_array(v.expand(len(weight))).copy() for v in (bias, slopes)
-        )
-        snapshot = convolution.Snapshot(d, base.to_array(weight), base.threads())
-        epilogue, channels_last = (
-            Epilogue(bias_values, None, slope_values, relu),
-            is_channels_last(self.weight),
-        )
-        self._frozen.packed = _Packed(dtype, weight.shape, snapshot, epilogue, channels_last, Shortcuts())
+        pass
 
-    @property
-    def _followers(self) -> tuple[Any, ...]:
-        return self._frozen.followers if self._frozen else ()
+    def _pack(self, weight: Tensor, bias: Tensor | None) -> _Packed:
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        d = describe(weight.shape, self._zero_padding(), self.groups, weight.dtype, self._tile)
+        snapshot = convolution.Snapshot(d, base.to_array(weight.to(wide)), base.threads())
+        epilogue = Epilogue(None if bias is None else base.to_array(bias.to(wide)).copy())
+        return _Packed(weight.dtype, weight.shape, snapshot, epilogue, is_channels_last(weight), Shortcuts())
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, torch.fx.Proxy):
             return self.as_fx_node(input)
-        frozen = self._frozen
-        if frozen and not (base.is_recorded() or base.is_transformed() or torch._C._is_tracing()):
-            if not frozen.packed:
-                self.pack()
-            packed = frozen.packed
-            if packed and type(input) is Tensor and input.is_cpu:
-                try:
-                    if input.requires_grad:
-                        return base.without_gradient(
-                            lambda: [self._on_images(self._frozen_forward, input)], [input]
-                        )[0]
-                    return self._on_images(self._frozen_forward, input)
-                except ValueError:
-                    pass  # torch.nn raises its own error
-        elif base.is_ordinary() and type(self) is Conv2d and (y := self._plain_call(input)) is not None:
-            return y
-        y = super().forward(input)
-        for follower in self._followers:
-            y = follower.unfolded(y)
-        return y
+        if base.is_ordinary() and type(self) is Conv2d and "_conv_forward" not in vars(self):
+            frozen = self._frozen and not input.requires_grad
+            if (y := self._frozen_call(input) if frozen else self._plain_call(input)) is not None:
+                return y
+        return super().forward(input)
+
+    def _frozen_call(self, x: Tensor) -> Tensor | None:
+        weight, bias = self.weight, self.bias
+        tensors = [weight] if bias is None else [weight, bias]
+        if self._without_kernel(x, *tensors) or any([each.requires_grad for each in tensors]):
+            return None
+        try:
+            if not (self._kept and self._kept.is_current(tensors)):
+                self._kept = Kept(tensors, lambda: self._pack(weight, bias), may_sample=False)
+            return self._on_images(self._frozen_forward, x)
+        except ValueError:
+            return None
 
     def _plain_call(self, x: Tensor) -> Tensor | None:
         """The commonest call with live weights, with the fewest checks."""
@@ -136,7 +122,7 @@ class Conv2d(base.Accelerated, nn.Conv2d):
         weight, bias = self.tensor("weight"), self.tensor("bias")
         needs_gradient = False
         for tensor in (x, weight) if bias is None else (x, weight, bias):
-            if type(tensor) not in base.PLAIN or not tensor.is_cpu or tensor.dtype is not x.dtype:
+            if base.without_kernel(x, tensor):
                 return None
             needs_gradient |= tensor.requires_grad
         if x.dtype not in base.TYPES:
@@ -147,18 +133,18 @@ class Conv2d(base.Accelerated, nn.Conv2d):
             return functional.conv2d(x, weight, bias, 1, self.padding, 1, self.groups)
         convolve = conv_autograd.Convolution.apply if taped else conv_autograd.forward
         try:
-            return convolve(x, weight, bias, self._reversed_padding_repeated_twice, self.groups, self._tile)
+            return convolve(x, weight, bias, self._zero_padding(), self.groups, self._tile)
         except ValueError:
             return None
 
     def _frozen_forward(self, x: Tensor) -> Tensor:
         assert self._frozen
-        dtype, shape, weights, epilogue, channels_last, shortcuts = self._frozen.packed
+        dtype, shape, weights, epilogue, channels_last, shortcuts = self._kept.packed
         if dtype is not torch.float64 and torch.is_autocast_enabled("cpu"):
             dtype = torch.get_autocast_dtype("cpu")
         if x.dtype is not dtype:
             raise ValueError(f"input has type {x.dtype}; expected {dtype}")
-        if shortcut := shortcuts.get(key := (kind(x), base.threads())):
+        if shortcut := shortcuts.get(key := (kind(x), self._zero_padding(), base.threads())):
             return shortcut(x)
         d = describe(shape, self._zero_padding(), self.groups, dtype, self._tile, self._frozen.allow_tf32)
         check_input(d, x)
