@@ -90,7 +90,8 @@ def python():
     """Runs code in a new interpreter and returns what it printed."""
 
     def run(code, **environment):
-        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+        folders = Path(__file__).parent, Path(recurra.__file__).parents[1]  # the package under test
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **environment}
         command = [sys.executable, "-c", textwrap.dedent(code)]
         done = subprocess.run(
             command, env=environment, capture_output=True, text=True, timeout=180, check=False

@@ -95,6 +95,42 @@ def test_keras_arrays(bias):
     oracle.assert_close(both(x)[0], keras_loop(x, *arrays) + keras_loop(x[::-1], *arrays)[::-1])
 
 
+def keras_arrays(width, columns=32, seed=0):
+    shapes = (width, columns), (8, columns), (columns,)
+    return [samples.normal(*shape, seed=seed + k) / 3 for k, shape in enumerate(shapes)]
+
+
+def test_keras_arrays_with_two_readings_need_a_keyword():
+    first, second, x = keras_arrays(8), keras_arrays(8, seed=3), samples.normal(6, 3, 8)
+    with pytest.raises(ValueError, match=r"either 1 bidirectional .* or 2 one-way .*num_layers=2"):
+        RNN.from_keras(first + second)
+    for choice in ({"num_layers": 2}, {"bidirectional": False}):
+        stack = RNN.from_keras(first + second, **choice)
+        oracle.assert_close(stack(x)[0], keras_loop(keras_loop(x, *first), *second))
+    joined = np.concatenate([keras_loop(x, *first), keras_loop(x[::-1], *second)[::-1]], axis=2)
+    for choice in ({"num_layers": 1}, {"bidirectional": True}, {"merge_mode": "concat"}):
+        oracle.assert_close(RNN.from_keras(first + second, **choice)(x)[0], joined)
+    with pytest.raises(ValueError, match=r"either 1 bidirectional layer\(s\) without biases"):
+        RNN.from_keras(first[:2] + second[:2])
+
+
+def test_keras_arrays_with_one_reading_need_none():
+    assert RNN.from_keras(keras_arrays(5) + keras_arrays(8)).descriptor.num_layers == 2
+    assert RNN.from_keras(keras_arrays(5) * 2).descriptor.bidirectional is True
+    assert RNN.from_keras([keras_arrays(8) * 2]).descriptor.bidirectional is True
+
+
+def test_keras_options_that_arrays_cannot_show_are_asked_for():
+    with pytest.raises(ValueError, match=r"0\.2 in Keras 2 and 1/6 in Keras 3; pass \('hard_sigmoid', 0\.2"):
+        RNN.from_keras(keras_arrays(5), recurrent_activation="hard_sigmoid")
+    rnn = RNN.from_keras(keras_arrays(5), recurrent_activation=("hard_sigmoid", 1 / 6))
+    assert rnn.descriptor.cell.activations["f"] == ("hard_sigmoid", 1 / 6, 0.5)
+    merged = [keras_arrays(5) * 2, keras_arrays(8) * 2]
+    with pytest.raises(ValueError, match="merge_mode is 'sum', 'ave' or 'mul'"):
+        RNN.from_keras(merged)
+    assert RNN.from_keras(merged, merge_mode="sum").descriptor.bidirectional == "sum"
+
+
 @pytest.mark.parametrize("cell", ["lstm", "gru", "vanilla_gru", "rnn_tanh"])
 def test_a_stack_goes_to_keras_and_back(cell):
     rnn = samples.layer(cell, num_layers=2, bidirectional=True)

@@ -23,7 +23,7 @@ from recurra.jit import compiler
 def test_equals_pytorch(module, options, dtype):
     torch.manual_seed(0)
     theirs = getattr(torch.nn, module)(33, 130, 2, bidirectional=True, batch_first=True, **options)
-    fields = {"mode": "rnn_relu"} if "nonlinearity" in options else {}
+    fields = {"mode": "rnn_" + theirs.nonlinearity} if module == "RNN" else {}
     rnn = recurra.RNN.from_weights(theirs.state_dict(), dtype=dtype, **fields)
     x = samples.normal(5, 40, 33)
     oracle.assert_close(rnn(x, batch_first=True), theirs.double()(oracle.tensors(x)))

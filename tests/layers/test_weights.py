@@ -10,6 +10,7 @@ import safetensors.numpy
 import safetensors.torch
 import samples
 import torch
+from torch.nn.utils import parametrize, prune
 
 import recurra
 from recurra import RNN
@@ -28,7 +29,43 @@ def assert_same(found, expected):
 )
 def test_shapes_show_the_descriptor(cell, fields, structure):
     rnn = samples.layer(cell, **fields, **samples.STRUCTURES[structure])
-    assert_same(RNN.from_weights(rnn.weights), rnn)
+    assert_same(RNN.from_weights(rnn.weights, **{"mode": cell} if cell == "rnn_tanh" else {}), rnn)
+
+
+@pytest.mark.parametrize("module", [torch.nn.RNN, torch.nn.RNNCell])
+def test_a_plain_rnns_activation_is_asked_for(module):
+    with pytest.raises(ValueError, match="pass mode='rnn_tanh' or mode='rnn_relu'"):
+        RNN.from_weights(module(16, 16, nonlinearity="relu").state_dict())
+
+
+PARAMETRISATIONS = [
+    ("parametrize", torch.nn.utils.parametrizations.weight_norm),
+    ("parametrize", lambda layer, name: parametrize.register_parametrization(layer, name, torch.nn.Tanh())),
+    ("prune", lambda layer, name: prune.l1_unstructured(layer, name, 0.5)),
+    ("weight_norm", torch.nn.utils.weight_norm),
+    ("spectral_norm", torch.nn.utils.spectral_norm),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize("tool, apply", PARAMETRISATIONS)
+@pytest.mark.parametrize(
+    "bias, names",
+    [
+        (False, ["weight_ih_l1", "weight_hh_l1"]),
+        (False, ["weight_hh_l0", "weight_hh_l1"]),
+        (True, ["bias_ih_l0", "bias_hh_l0", "bias_ih_l1", "bias_hh_l1"]),
+    ],
+)
+def test_a_parametrised_layer_never_loads_as_a_smaller_one(tool, apply, bias, names):
+    model = torch.nn.ModuleDict({"changed": torch.nn.LSTM(8, 8, 2, bias), "plain": torch.nn.GRU(8, 8)})
+    for name in names:
+        apply(model["changed"], name)
+    with pytest.raises(ValueError, match=f"from which .*{tool} computes a weight"):
+        RNN.from_weights(model["changed"].state_dict())
+    with pytest.raises(ValueError, match="several recurrent layers"):
+        RNN.from_weights(model.state_dict())
+    assert RNN.from_weights(model.state_dict(), prefix="plain").descriptor.mode == "gru"
 
 
 def prefixed(prefix, rnn):

@@ -1,5 +1,6 @@
 """Weights under PyTorch's names: reading them, finding a layer among others, and checking them."""
 
+import itertools
 import os
 import re
 import zipfile
@@ -22,6 +23,16 @@ SCALE = ":scale"  # after an int8 matrix's name, the scale of each of its rows
 
 # An RNNCell's weights have no layer suffix.
 _NAME = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh)|peephole)(?:_l(\d+)(_reverse)?)?")
+
+# Where a layer's names begin, also if its recurrent matrix is kept only as what it is computed from.
+_LAYER = re.compile(r"(.*?)(?:parametrizations[./])?weight_hh(?:_l\d+.*|_orig|_[gv]|[./]original\d*)?")
+# What computes a weight from others, and the names under which it keeps those.
+_PARAMETRISATIONS = {
+    "torch.nn.utils.parametrize": re.compile(r"parametrizations[./].*"),
+    "torch.nn.utils.prune": re.compile(_NAME.pattern + "_mask"),
+    "spectral_norm": re.compile(_NAME.pattern + "_u"),
+    "weight_norm": re.compile(_NAME.pattern + "_g"),
+}
 
 
 def _read_npz(path: Path) -> dict[str, Any]:
@@ -77,10 +88,19 @@ def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str
             yield f"{prefix}{name}", value
 
 
+def _refuse_parametrised(names: Iterable[str]) -> None:
+    for name, (tool, pattern) in itertools.product(names, _PARAMETRISATIONS.items()):
+        if pattern.fullmatch(name):
+            raise ValueError(
+                f"weights has {name}, from which {tool} computes a weight; expected the weight itself. "
+                "Remove the parametrisation from the module first, or pass the computed tensors"
+            )
+
+
 def select(source: Source, prefix: str | None = None) -> dict[str, Array]:
     """The arrays of the one recurrent layer in `source`, or of that under `prefix`, without the prefix."""
     entries = dict(_flatten(read(source)))
-    layers = sorted({m[1] for name in entries if (m := re.fullmatch(r"(.*?)weight_hh(_l0)?", name))})
+    layers = sorted({m[1] for name in entries if (m := _LAYER.fullmatch(name))})
     if prefix is not None:
         layers = [found for found in layers if found.rstrip("./") == prefix.rstrip("./")] or layers
         if len(layers) != 1 or layers[0].rstrip("./") != prefix.rstrip("./"):
@@ -89,6 +109,7 @@ def select(source: Source, prefix: str | None = None) -> dict[str, Array]:
         raise ValueError(f"weights has no weight_hh_l0 under any prefix; its names begin {list(entries)[:8]}")
     if len(layers) > 1:
         raise ValueError(f"weights holds several recurrent layers; choose one with prefix=, from {layers}")
+    _refuse_parametrised([name.removeprefix(layers[0]) for name in entries if name.startswith(layers[0])])
     selected: dict[str, Array] = {}
     for full_name, value in entries.items():
         name = full_name.removeprefix(layers[0])
@@ -121,6 +142,8 @@ def infer(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescrip
     for name in ("weight_hh_l0", "weight_ih_l0", "weight_hr_l0"):
         if name in weights and (weights[name].ndim != 2 or not weights[name].size):
             raise ValueError(f"weights[{name!r}] has shape {weights[name].shape}; expected a matrix")
+    if "weight_hh_l0" not in weights:
+        raise ValueError(f"weights lacks weight_hh_l0; its names are {list(weights)}")
     rows, recurrent = weights["weight_hh_l0"].shape
     recurrent *= checks.integer("heads", fields.get("heads", 1), 1, MAX_HEADS)
     hidden = weights["weight_hr_l0"].shape[1] if "weight_hr_l0" in weights else recurrent
@@ -147,6 +170,17 @@ def infer(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescrip
         "dtype": arrays.working_type(weights["weight_hh_l0"]),
     }
     return RNNDescriptor(**{**inferred, **fields})
+
+
+def describe(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescriptor:
+    """As `infer`, where nothing else tells a plain RNN's activation."""
+    descriptor = infer(weights, fields)
+    if "mode" not in fields and descriptor.cell.gates_count == 1:
+        raise ValueError(
+            "these are the weights of a plain RNN, and shapes cannot show its activation; "
+            "pass mode='rnn_tanh' or mode='rnn_relu'"
+        )
+    return descriptor
 
 
 def checked(descriptor: RNNDescriptor, weights: Mapping[str, Array]) -> dict[str, Array]:

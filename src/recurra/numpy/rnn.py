@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -229,14 +229,14 @@ class RNN:
         """A network for weights under PyTorch's names. `fields` of the descriptor override what they show."""
         found = named_weights.select(weights, prefix)
         saved = _saved_descriptor(weights)
-        return cls(saved.replace(**fields) if saved else named_weights.infer(found, fields), found)
+        return cls(saved.replace(**fields) if saved else named_weights.describe(found, fields), found)
 
     @classmethod
-    def from_keras(cls, weights: Sequence[Any], **options: Any) -> Self:
-        """A network for a Keras layer's `get_weights()`, or a list of those for a stack.
+    def from_keras(cls, weights: Any, **options: Any) -> Self:
+        """A network for a Keras layer, or for its `get_weights()`, or for a list of either for a stack.
 
-        Options are the layer's `activation`, `recurrent_activation`, `reset_after` and `go_backwards`,
-        a `Bidirectional` wrapper's `merge_mode`, and any descriptor fields.
+        Options are descriptor fields. With arrays they are also the layer's `activation`,
+        `recurrent_activation`, `reset_after` and `go_backwards`, and a `Bidirectional`'s `merge_mode`.
         """
         return cls(*keras.read(weights, **options))
 
