@@ -8,7 +8,7 @@ from torch import nn
 from torch_samples import assert_alike, loss, pair, randn, results_and_gradients
 
 import recurra.torch
-from recurra.bench import networks
+from recurra.bench import models
 from recurra.jit import targets
 from recurra.jit.dots import Dot
 from recurra.torch import accelerate, freeze, restore
@@ -217,7 +217,7 @@ def test_a_repeated_call_sees_new_values_and_forms(convert):
 
 @pytest.mark.parametrize("layout", [FIRST, LAST])
 def test_pretrained_resnet18_gives_the_same_classes(layout):
-    model = networks.resnet18()
+    model = models.resnet18()
     x = nn.functional.interpolate(randn(2, 3, 14, 14).float(), 224, mode="bicubic").to(memory_format=layout)
     expected, found = model(x), freeze(model)(x)
     assert (found - expected).abs().max() < 1e-4

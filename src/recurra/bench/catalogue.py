@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from recurra import cells
-from recurra.bench import cuda_rows
+from recurra.bench import cuda_rows, layer_rows
 from recurra.bench.rows import CONV_ROWS, ROWS, cell_rows, parse, parse_cell, parse_conv
 from recurra.bench.suites import Heat
 from recurra.descriptors import checks
@@ -33,7 +33,7 @@ _WIDE = [row for row in ROWS if row.hidden >= 256]
 _VARIANTS = (
     "own_lstm layer_norm_lstm layer_norm_gru heads input_dropout recurrent_dropout weight_dropout zoneout"
 )
-_NETWORKS = ("resnet18", "vgg16", "crnn")
+_NETWORKS = ("resnet18", "vgg16", "crnn", "hifigan", "tcn", "unet3d")
 
 
 def _of_cells(summary: str, function: str, names: Sequence[str]) -> Suite:
@@ -74,6 +74,25 @@ SUITES = {
         )
         for name in _NARROW
     },
+    **{
+        name: Suite(summary, f"layer_suites:{function}", rows, layer_rows.parse)
+        for name, summary, function, rows in (
+            (
+                "sequences",
+                "sequences and volumes through freeze()",
+                "channels_first",
+                layer_rows.SEQUENCE_ROWS,
+            ),
+            ("sequences-train", "their training against PyTorch", "train", layer_rows.SEQUENCE_ROWS),
+            ("images", "other image layers, channels last", "channels_last", layer_rows.IMAGE_ROWS),
+        )
+    },
+    "small": Suite(
+        "small calls through accelerate()",
+        "layer_suites:small",
+        layer_rows.SMALL_ROWS,
+        layer_rows.parse_small,
+    ),
     "cuda": Suite(
         "forward and training on a GPU against cuDNN or a loop",
         "cuda_suites:heat",
@@ -82,7 +101,7 @@ SUITES = {
     ),
     "networks": Suite(
         "whole networks against PyTorch",
-        "networks:heat",
+        "networks:converted",
         [*map(_Named, _NETWORKS)],
         lambda text: _Named(checks.choice("the row", text, _NETWORKS)),
     ),

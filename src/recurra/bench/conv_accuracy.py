@@ -14,7 +14,7 @@ from matplotlib import cbook, image
 from torch import nn
 from torch.nn import functional
 
-from recurra.bench import networks, quantised_peers
+from recurra.bench import models, quantised_peers
 from recurra.numpy.conv import Conv2d
 from recurra.runtime.memory import Array
 
@@ -25,7 +25,7 @@ def _layers() -> Iterator[tuple[str, Array, Array]]:
     """The name, the images and the weights of each."""
     pixels = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     photograph = torch.tensor((pixels / 255 - _MEAN) / _DEVIATION, dtype=torch.float32).permute(2, 0, 1)
-    model, seen = networks.resnet18().requires_grad_(False), {}
+    model, seen = models.resnet18().requires_grad_(False), {}
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, inputs: seen.update({module: inputs[0].clone()}))
     model(functional.interpolate(photograph[None], 224, mode="bilinear", antialias=True))

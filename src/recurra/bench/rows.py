@@ -123,7 +123,7 @@ CONV_ROWS = (
 )
 
 
-def _numbers(text: str) -> dict[str, int]:
+def numbers(text: str) -> dict[str, int]:
     return {name.strip(): int(value) for name, value in (setting.split("=") for setting in text.split(","))}
 
 
@@ -138,7 +138,7 @@ def parse_cell(names: Collection[str], text: str) -> Row:
     """A shape such as "slstm,hidden=128,batch=8", for one of the cells `names`."""
     name, _, settings = text.partition(",")
     with contextlib.suppress(KeyError, ValueError):
-        fields = _numbers(settings)
+        fields = numbers(settings)
         if (
             name in names
             and min(fields.values()) > 0
@@ -159,7 +159,7 @@ def parse(text: str) -> Row:
             return row
     cell, _, settings = text.partition(",")
     try:
-        fields = _numbers(settings)
+        fields = numbers(settings)
         row = Row(text, cell.strip(), ragged=bool(fields.pop("ragged", 0)), **fields)
     except (TypeError, ValueError):
         raise ValueError(
@@ -176,7 +176,7 @@ def parse(text: str) -> Row:
 def parse_conv(text: str) -> ConvRow:
     """A shape such as "batch=1,input=64,output=64,side=56"."""
     try:
-        if min((fields := {"batch": 1} | _numbers(text)).values()) > 0:
+        if min((fields := {"batch": 1} | numbers(text)).values()) > 0:
             return ConvRow(**fields, text=text)
     except (TypeError, ValueError):
         pass

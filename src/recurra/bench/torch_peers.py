@@ -126,8 +126,10 @@ def contestants(
 
 
 def in_layout(value: Any, channels_last: bool) -> Any:
-    """A tensor or a module."""
-    return value.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    """A tensor or a module, of images or of volumes. It has the channels first to begin with."""
+    rank = value.dim() if isinstance(value, torch.Tensor) else max(p.dim() for p in value.parameters())
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return value.to(memory_format=formats[rank]) if channels_last else value
 
 
 def convolution(

@@ -84,8 +84,8 @@ _lent: dict[int, _Lent] = {}  # the most recent last; popping an entry claims it
 def _recycled(nbytes: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """The size must be exact: `torch.save` writes a whole storage."""
     for key, each in reversed(_lent.copy().items()):
-        if each.nbytes == nbytes and each.is_idle() and _lent.pop(key, None) and each.is_idle():  # noqa: SIM102
-            if each.is_intact():
+        if each.nbytes == nbytes and each.is_idle() and _lent.pop(key, None) is each:  # noqa: SIM102
+            if each.is_idle() and each.is_intact():  # another thread may have had it in between
                 tensor = _empty_strided_cpu((0,), (1,), dtype).set_(each.storage, 0, shape, strides)
                 _lent[key] = each
                 return tensor
