@@ -17,6 +17,7 @@ STACK = 256  # bytes for a thread, of spilled registers
 LAYERS = {
     "resident": ("lstm", 128, torch.bfloat16, {"bidirectional": True}, 2),
     "resident, exact": ("gru", 19, torch.float32, {"recurrent_dropout": 0.1, "zoneout": 0.1}, 2),
+    "resident, tf32": ("lstm", 64, "tf32", {}, 2),
     "stepped": ("slstm", 512, "tf32", {"heads": 2}, 100),
     "stepped, means": ("layer_norm_gru", 300, torch.float16, {}, 2),
     "streamed": ("lstm", 512, torch.bfloat16, {"algo": "persist_static", "proj_size": 200}, 2),
@@ -55,3 +56,14 @@ def test_kernels_compile_and_fit(monkeypatch, tmp_path, name, capability):
         )
     has_tf32 = any(re.search(r"mma.*\.tf32", kernel.asm["ptx"]) for kernel in compiled.values())
     assert has_tf32 == (dtype == "tf32")
+
+
+def test_triton_without_a_c_compiler_counts_as_missing(python, tmp_path):
+    code = """
+    from triton.backends.nvidia import driver
+    driver.CudaDriver.is_active, driver.library_dirs = staticmethod(lambda: True), list
+    from recurra.gpu.launch import why_not_triton
+    print(why_not_triton())
+    """
+    reason = python(code, PATH=str(tmp_path), CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
+    assert "needs a C compiler" in reason and str(tmp_path / "cc") in reason

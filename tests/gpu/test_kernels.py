@@ -40,6 +40,19 @@ def test_cells_with_lengths_and_resets(case, name):
     made.check(**made.everything())
 
 
+@pytest.mark.parametrize("case", PLANS, indirect=True)
+def test_tf32_has_no_bias_to_compound(case, monkeypatch):
+    """An orthogonal recurrence keeps its state's length. Truncated operands lose 0.07% of it in each step."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    made = case(CellDescriptor("vanilla_rnn", gate_activations=["affine"]), 16, bias="none")
+    state = normal(1, 16, 16).to(made.device)
+    state[0, 0, 0] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)  # a GPU's NaN
+    with torch.no_grad():
+        torch.nn.init.orthogonal_(made.module.weight_hh_l0)
+        last = made.module(state.new_zeros(20, 16, 5), state)[0][-1]
+    assert last[0].isnan().all() and abs(last[1:].norm() / state[0, 1:].norm() - 1) < 2e-3
+
+
 STRUCTURES = {
     "projected": (CellDescriptor("vanilla_lstm", peepholes=True, cell_clip=(-1, 1)), {"proj_size": 7}),
     "projected means": ("layer_norm_lstm", {"proj_size": 6, "bias": "none"}),

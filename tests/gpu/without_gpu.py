@@ -97,8 +97,8 @@ def _watch(monkeypatch, watcher):
     before("create_barrier", lambda: setattr(watcher, "barriers", watcher.barriers + 1))
 
 
-def _teach_bfloat16(monkeypatch):
-    """The interpreter truncates to bfloat16, and multiplies its bits as integers."""
+def _teach_narrow_types(monkeypatch):
+    """The interpreter truncates to bfloat16, multiplies its bits as integers, and knows no TF32."""
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 
     def widened(value):
@@ -111,10 +111,13 @@ def _teach_bfloat16(monkeypatch):
             return TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return cast(builder, widened(value), to)
 
+    def tensor_core_dot(builder, a, b, sums, precision, *rest):
+        if precision.name == "TF32" and a.dtype.scalar == tl.float32:
+            a, b = (TensorHandle((v.data.view("i4") & -(1 << 13)).view("f4"), tl.float32) for v in (a, b))
+        return dot(builder, widened(a), widened(b), sums, precision, *rest)
+
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
-    monkeypatch.setattr(
-        InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
-    )
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", tensor_core_dot)
 
 
 @functools.cache
@@ -127,7 +130,7 @@ def interpret(monkeypatch):
     watcher, total = Watcher(), InterpretedFunction(tl.sum.fn).rewrite()
     take_the_cuda_path(monkeypatch)
     _watch(monkeypatch, watcher)
-    _teach_bfloat16(monkeypatch)
+    _teach_narrow_types(monkeypatch)
     monkeypatch.setattr(tl, "sum", total)
     monkeypatch.setattr(
         launch, "function_of", lambda kernel: _Launcher(functools.partial(watcher.run, _interpreted(kernel)))

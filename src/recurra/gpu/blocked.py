@@ -82,7 +82,7 @@ class _Emitter:
             loaded = tile.load_as_stored(CARRIED, self.scan.state_columns[node.data], depth)
         else:
             loaded = tile.load_as_stored(OPERANDS, self.phases.operand_column[node], depth)
-        return tile.source.let(f"{loaded}.to({type_name(self.scan.dtype)})")
+        return tile.factor(loaded)
 
     def multiply(self, tile: Tile, products: Sequence[Node]) -> None:
         sums = {product: tile.zeros(product.width) for product in products}

@@ -15,6 +15,20 @@ class TooLarge(Exception):
 
 
 @functools.cache
+def why_not_triton() -> str:
+    """Why Triton cannot launch kernels here, or nothing."""
+    try:
+        import triton
+    except ImportError:
+        return "Triton is not installed; it comes with recurra's `gpu` extra"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds its driver on first use, and passes on whatever goes wrong
+        return f"Triton cannot start its driver, which needs a C compiler and Python's headers: {error}"
+    return ""
+
+
+@functools.cache
 def function_of(kernel: Kernel) -> Any:
     import triton
     import triton.language

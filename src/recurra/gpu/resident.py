@@ -7,7 +7,6 @@ it needs no barrier.
 from recurra.cells.graph import PRODUCTS, Node
 from recurra.gpu.plan import Launch, Plan
 from recurra.gpu.scan import CARRIED, ROWS, Scan, Term, padded, terms
-from recurra.gpu.source import type_name
 from recurra.gpu.tile import Tile, begin, program, state_leaf
 
 _WEIGHT_BYTES = 128 << 10  # in shared memory, of which an A100 gives a program 163 KiB
@@ -49,7 +48,7 @@ class _ResidentTile(Tile):
     def operand(self, node: Node) -> str:
         if node not in self.operands:
             clean = f"tl.where({self.has_row} & {self.units[node.width].exists}, {self.values[node]}, 0.0)"
-            self.operands[node] = self.source.let(f"{clean}.to({type_name(self.scan.dtype)})")
+            self.operands[node] = self.factor(clean)
         return self.operands[node]
 
     def compute(self, node: Node) -> str:

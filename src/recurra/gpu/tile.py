@@ -13,6 +13,7 @@ from recurra.gpu.scan import CARRIED, MARKS, RESTART, WX, Key, Operand, Scan, Te
 from recurra.gpu.source import Source, constant, elementwise, type_name
 
 _MARK = Node("mark")
+_TF32_STEP = 1 << 13  # between neighbours, in the bits of a float32
 
 
 class Units(NamedTuple):
@@ -141,9 +142,16 @@ class Tile:
         else:
             offset = f"({gate * result.width} + {units.index}) * {operand.width // self.heads} + {local}"
         mask = f"tl.trans({depth.exists}) & {units.exists}"
-        return self.source.let(
-            f"tl.load({pointer} + {self.direction} * {array.width} + ({offset}), {mask}, 0.0)"
-        )
+        return self.factor(f"tl.load({pointer} + {self.direction} * {array.width} + ({offset}), {mask}, 0.0)")
+
+    def factor(self, value: str) -> str:
+        """A value as products take it. `tl.dot` would cut it to TF32, a bias that grows with each step."""
+        value = self.source.let(f"{value}.to({type_name(self.scan.dtype)})")
+        if not self.scan.tf32:
+            return value
+        bits = f"({value}.to(tl.int32, bitcast=True) + {_TF32_STEP // 2}) & {-_TF32_STEP}"
+        is_number = f"{value} == {value}"  # a NaN's bits could carry into the sign
+        return self.source.let(f"tl.where({is_number}, ({bits}).to(tl.float32, bitcast=True), {value})")
 
     def zeros(self, width: int) -> str:
         return self.source.let(f"tl.full(({self.row_count}, {self.units[width].count}), 0.0, tl.float32)")

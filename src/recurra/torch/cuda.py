@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 from recurra.gpu import backward as gpu_backward
 from recurra.gpu import forward as gpu_forward
 from recurra.gpu.dropout import Masks
+from recurra.gpu.launch import why_not_triton
 from recurra.gpu.passes import Call, tape_layout
 from recurra.operators.rnn.engine import Engine
 from recurra.torch import base, bridge
@@ -26,11 +26,9 @@ _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 @functools.cache
 def _missing(device: torch.device) -> str:
-    if not find_spec("triton"):
-        return "Triton is not installed; it comes with recurra's `gpu` extra"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernels need an NVIDIA GPU of compute capability 8.0 or more"
-    return ""
+    return why_not_triton()
 
 
 @torch.compiler.assume_constant_result
