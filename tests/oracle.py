@@ -81,6 +81,13 @@ def _sequence(step, length, state, resets, restart, reverse):
     return after, state
 
 
+def _stored(d, values):
+    """What passes between layers has the layer's type, and so has its gradient."""
+    if d.dtype in ("float32", "float64"):
+        return values
+    return [each.to(getattr(torch, d.dtype)).double() for each in values]
+
+
 def tensors(value):
     """float64 tensors for an array, or for each of a tuple or mapping of them."""
     if isinstance(value, tuple | list):
@@ -129,6 +136,7 @@ def run(
                     each * tensors(factors("input_dropout", layer, (1, rows, len(each)))[0, row])
                     for each in xs
                 ]
+            xs = _stored(d, xs) if layer or factors else xs
             for direction in range(d.directions):
                 suffix, index = f"_l{layer}" + "_reverse" * direction, layer * d.directions + direction
                 w = {name.removesuffix(suffix): v for name, v in weights.items() if name.endswith(suffix)}
@@ -162,6 +170,7 @@ def run(
                 sum(pair) if d.bidirectional == "sum" else torch.cat(pair)
                 for pair in zip(*outputs, strict=True)
             ]
+            xs = _stored(d, xs) if layer < d.num_layers - 1 else xs
             if masks and layer < d.num_layers - 1:
                 xs = [each * tensors(masks[layer][t, row]) for t, each in enumerate(xs)]
         if xs:

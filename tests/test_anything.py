@@ -21,8 +21,9 @@ from recurra import Conv2d, DropoutDescriptor, cells
 pytestmark = pytest.mark.usefixtures("guard_pages")
 SCALE = int(os.environ.get("RECURRA_TEST_SCALE", "1"))
 CALLS = 8 if SCALE == 1 else 60
-# For float32 and float64, a few units in the last place of results that cancel; else a few roundings.
-BOUNDS = {"float64": 1e-10, "float32": 2e-5, "float16": 8 * 2.0**-11, "bfloat16": 8 * 2.0**-8}
+# For float32 and float64, what the docs promise; else a few roundings.
+BOUNDS = {"float64": 1e-13, "float32": 2e-6, "float16": 8 * 2.0**-11, "bfloat16": 8 * 2.0**-8}
+CONVOLUTION_BOUNDS = BOUNDS | {"float32": 5e-6}
 SMOOTH = ["lstm", "gru", "rnn_tanh", "vanilla_gru", "augru", "minimal_gated"]
 EVERY = [*samples.CELLS, *cells.__all__]
 
@@ -162,11 +163,13 @@ def test_convolutions(threads, small_pieces, seed):
         expected = functional.conv2d(padded, *leaves[1:], groups=groups).permute(axes)
         images = in_any_form(draw, np.ascontiguousarray(x.transpose(axes)))
         if draw.random() < 0.6:
-            oracle.assert_close(conv(images), expected, BOUNDS[dtype], least=1)
+            oracle.assert_close(conv(images), expected, CONVOLUTION_BOUNDS[dtype], least=1)
             continue
         y, backward = conv.vjp(images)
         dy = samples.normal(*y.shape, seed=5, dtype=dtype)
         dx, others = backward(in_any_form(draw, dy))
         exact = torch.autograd.grad(expected, leaves, oracle.tensors(dy))
         found = [y, dx, others["weight"], others["bias"]]
-        oracle.assert_close(found, [expected, exact[0].permute(axes), *exact[1:]], BOUNDS[dtype], least=1)
+        oracle.assert_close(
+            found, [expected, exact[0].permute(axes), *exact[1:]], CONVOLUTION_BOUNDS[dtype], least=1
+        )

@@ -23,7 +23,7 @@ def facts() -> dict[str, str]:
         "cpu": f"{targets.host_cpu()}, {machine.cache_bytes() >> 10} KiB of L2 cache a core",
         "target": f"{targets.current().name} (this machine runs {', '.join(targets.available())})",
         "threads": str(machine.get_num_threads()),
-        "cache": f"{cache.directory()} ({len(sizes)} kernels, {sum(sizes) >> 10} KiB)",
+        "cache": f"{cache.directory() or 'none'} ({len(sizes)} kernels, {sum(sizes) >> 10} KiB)",
     }
 
 

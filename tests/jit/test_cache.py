@@ -76,6 +76,36 @@ def test_a_failed_write_leaves_nothing(folder, monkeypatch, code):
     assert not list(folder.iterdir())
 
 
+def test_what_was_used_longest_ago_is_dropped(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 5000)
+    monkeypatch.setattr(cache, "_bytes_until_trim", 0)
+    for age, key in enumerate("dcba", 1):
+        cache.write(key, bytes(1000))
+        os.utime(folder / f"{key}.kernel", (0, 10**9 - age))
+    for name in ("notes.txt", "killed.0.draft"):
+        (folder / name).write_bytes(bytes(9000))
+        os.utime(folder / name, (0, 0))
+    assert cache.read("a")
+    cache.write("e", bytes(1000))
+    assert sorted(path.stem for path in folder.iterdir()) == ["a", "c", "d", "e", "notes"]
+
+
+@pytest.mark.parametrize("chosen", ["", "~/kernels"])
+def test_a_layer_runs_for_a_user_without_a_home(python, tmp_path, chosen):
+    homeless = f"""
+    import os, pwd
+    os.chdir({str(tmp_path)!r})
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        os.environ.pop(name, None)
+    pwd.getpwuid = {{}}.__getitem__
+    """
+    output = python(
+        homeless + RUN + "    import recurra.cli; recurra.cli.main(['info'])", RECURRA_CACHE_DIR=chosen
+    )
+    assert result(python(RUN)) in output and "none (0 kernels" in output
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_layer_runs_where_no_cache_can_be_made(folder, python):
     folder.write_text("a file, not a folder")
     assert result(python(RUN)).startswith("result")

@@ -1,5 +1,6 @@
 """Living in a process with other threads, forks and signals."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -25,10 +26,120 @@ def test_forked_workers(python, first):
     def work(_):
         return np.array_equal(rnn(x)[0], expected) and stream(x[0]).shape == (4, 256)
     threading.Thread(target=lambda: [rnn(x) for _ in range(300)]).start()  # forks happen in mid-job
+    threading.Thread(target=lambda: [stream(x) for _ in range(300)]).start()
     with multiprocessing.get_context("fork").Pool(3) as workers:
         print(all(workers.map(work, range(12))))
     """
     assert python(first + LAYER + code) == "True"
+
+
+FORK = """
+    def in_a_child(action):
+        if not (child := os.fork()):
+            signal.alarm(100)
+            os._exit(0 if action() else 1)
+        print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_a_child_inherits_no_lock_that_another_thread_holds(python):
+    code = """
+    import functools, sys
+    from recurra.runtime import forks
+    class Slow:
+        lock = forks.Lock()
+        @functools.cached_property
+        def value(self):
+            with self.lock:
+                entered.set()
+                return os.getpid() != parent or time.sleep(100)
+    forks.Slow, parent, entered = Slow, os.getpid(), threading.Event()
+    threading.Thread(target=lambda: Slow().value, daemon=True).start()
+    entered.wait()
+    in_a_child(lambda: Slow().value)
+    """
+    assert python("    import os, signal, threading, time" + FORK + code) == "0"
+
+
+@pytest.mark.parametrize("has_flags", [True, False])
+def test_a_fork_before_the_import_does_not_wait_for_its_parents_openmp_threads(python, has_flags):
+    code = f"""
+    import os, pathlib, signal, torch
+    torch.ones(1 << 20).exp()
+    if not {has_flags}:  # as under gVisor
+        read = pathlib.Path.read_bytes
+        pathlib.Path.read_bytes = lambda path: b"1 (a) R" + b" 0" * 9 if path.name == "stat" else read(path)
+    def borrows():
+        import samples
+        from recurra.runtime import openmp, pool
+        rnn = samples.layer("lstm", 16, 256)
+        rnn(samples.inputs(rnn, 50, 4))
+        return openmp.default_team() is not pool.own_team()
+    """
+    assert python(code + FORK + "    in_a_child(lambda: not borrows()); print(borrows())") == "0\nTrue"
+
+
+def test_a_leased_block_outlives_its_finaliser(python):
+    """At exit the finalisers go, while daemon threads may still be inside kernels."""
+    code = """
+    import weakref
+    from recurra.runtime import memory
+    array = memory.lease(64 << 20)
+    weakref.finalize._registry.clear()
+    array[:] = 1
+    print(array[-1])
+    """
+    assert python(code) == "1"
+
+
+def test_exit_while_daemon_threads_compute(python):
+    code = """
+    import recurra
+    conv, image = recurra.Conv2d(np.ones((16, 1, 3, 3), "f"), padding=1), np.ones((1, 1, 1024, 1024), "f")
+    def repeat(call, started):
+        while True:
+            call()
+            started.set()
+    for call in (lambda: conv(image), lambda: rnn.vjp(x)[2](expected)):
+        threading.Thread(target=repeat, args=(call, started := threading.Event()), daemon=True).start()
+        started.wait()
+    print("done")
+    """
+    assert python(LAYER + code) == "done"
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+@pytest.mark.parametrize("setting", ["OMP_PROC_BIND=true", "OMP_PLACES=threads", "GOMP_CPU_AFFINITY={},{}"])
+def test_openmp_pinning_the_main_thread_leaves_us_every_core(python, setting):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    code = f"""
+    import os
+    os.sched_setaffinity(0, {cpus})
+    import torch, recurra
+    from recurra.runtime import pool
+    before = set(os.listdir("/proc/self/task"))
+    pool.own_team().hire(2, 10**9)
+    (worker,) = set(os.listdir("/proc/self/task")) - before
+    print(recurra.get_num_threads(), len(os.sched_getaffinity(int(worker))), len(os.sched_getaffinity(0)))
+    """
+    assert python(code, **dict([setting.format(*cpus).split("=")])) == "2 2 1"
+
+
+@pytest.mark.parametrize("library", ["", *filter(None, os.environ.get("RECURRA_TEST_OPENMP", "").split(":"))])
+def test_pytorchs_threads_run_a_job(python, library):
+    """RECURRA_TEST_OPENMP lists libraries, such as LLVM's and Intel's, to put in the place of GCC's."""
+    code = """
+    import torch
+    from recurra.runtime import openmp, pool
+    team = openmp.default_team()
+    torch.ones(1 << 20).exp()
+    assert any(team.stand_in() is team for _ in range(100_000)), "its threads are seen to spin"
+    team.stand_in, threads = lambda: team, os.listdir("/proc/self/task")
+    assert all(np.array_equal(rnn(x)[0], expected) for _ in range(5))
+    print(threads == os.listdir("/proc/self/task"), hasattr(team._library, "__kmpc_fork_call"))
+    """
+    settings = {"LD_PRELOAD": library, "OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "active"}
+    assert python(LAYER + code, **settings) == f"True {bool(library)}"
 
 
 def test_eight_threads_on_one_layer():

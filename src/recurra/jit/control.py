@@ -1,6 +1,6 @@
 """Control flow and variables for generated code."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from llvmlite import ir
@@ -89,8 +89,13 @@ def whole_or_part(left: Value, lanes: int, half: bool = False) -> Iterator[Index
 
 def call(function: Pointer, *arguments: Pointer | Index) -> Value:
     """Call another kernel, or a C function that takes pointers and integers."""
-    raw = [(each if isinstance(each, Pointer) else integer(each)).raw for each in arguments]
-    signature = ir.FunctionType(I64, [each.type for each in raw])
+    return call_variadic(function, arguments)
+
+
+def call_variadic(function: Pointer, named: Sequence[Pointer | Index], *others: Pointer | Index) -> Value:
+    """As `call`, with `others` for a C function's `...`, which some systems pass in another way."""
+    raw = [(each if isinstance(each, Pointer) else integer(each)).raw for each in (*named, *others)]
+    signature = ir.FunctionType(I64, [each.type for each in raw[: len(named)]], var_arg=bool(others))
     callee = ir.CastInstr(builder().block, "bitcast", function.raw, signature.as_pointer())
     builder()._insert(callee)  # llvmlite reads a callee's signature from its pointer type
     return Value(builder().call(callee, raw))

@@ -1,6 +1,5 @@
 """Feeding a network step by step, or chunk by chunk, with its state carried along."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from recurra.operators import arrays
 from recurra.operators.rnn.batch import Batch
 from recurra.operators.rnn.engine import Engine, Inputs, Run
 from recurra.operators.rnn.snapshot import Snapshot
-from recurra.runtime import machine
+from recurra.runtime import forks, machine
 from recurra.runtime.memory import Array, Block
 from recurra.runtime.openmp import default_team
 from recurra.runtime.pool import own_team
@@ -41,7 +40,7 @@ class Stream:
         }
         # A step reads one set of states and writes the other, so one that is interrupted changes nothing.
         self._states, self._current = (engine.zero_state(self.batch), engine.zero_state(self.batch)), 0
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
         self._prepare_step(machine.get_num_threads())
 
     def _prepare_step(self, threads: int) -> None:

@@ -1,11 +1,18 @@
 """How many threads to use, and how much cache each has."""
 
+import contextlib
+import ctypes
 import functools
 import operator
 import os
+import re
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
+from recurra.runtime import forks
+
+_PINNING_SETTINGS = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
 _requested: int | None = None
 session_threads = ContextVar("session_threads", default=0)  # a front end's count, for its own calls
 
@@ -29,18 +36,55 @@ def get_num_threads() -> int:
 @functools.cache
 def available_cpus() -> int:
     """The CPUs that affinity and a container's quota leave to this process."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cpus = len(_cpus_before_pinning() or os.sched_getaffinity(0))
     # Rounded down: spinning through a quota stalls every thread until the next period.
     return max(1, int(min([cpus, *cpu_quotas(Path("/"))])))
 
 
-if hasattr(os, "register_at_fork"):  # workers often narrow their affinity
-    os.register_at_fork(after_in_child=available_cpus.cache_clear)
+forks.in_child(available_cpus.cache_clear)  # workers often narrow their affinity
+
+
+def _openmp_places(library: ctypes.CDLL) -> list[set[int]]:
+    """The sets of CPUs to which the library pins its threads."""
+    places = []
+    for place in range(library.omp_get_num_places() if hasattr(library, "omp_get_num_places") else 0):
+        cpus = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+        library.omp_get_place_proc_ids(place, cpus)
+        places.append(set(cpus))
+    return places
+
+
+def _cpus_before_pinning() -> set[int]:
+    """If OpenMP has pinned this thread to one of its places, the CPUs of all of them; otherwise none."""
+    if not hasattr(os, "sched_getaffinity") or _PINNING_SETTINGS.isdisjoint(os.environ):
+        return set()
+    places = []
+    for path in set(_words(Path("/proc/self/maps"))):
+        if re.search(r"/lib[gi]?omp5?[-.][^/]*$", path):
+            with contextlib.suppress(OSError):
+                places += _openmp_places(ctypes.CDLL(path, os.RTLD_NOLOAD))
+    return set().union(*places) if os.sched_getaffinity(0) in places else set()
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """Threads that start inside do not inherit the one core to which OpenMP has pinned this thread."""
+    if not (cpus := _cpus_before_pinning()):
+        yield
+        return
+    pinned = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, pinned)
 
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes()).split()
     except OSError:
         return []
 

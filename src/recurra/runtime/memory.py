@@ -90,6 +90,7 @@ def lease(size: int) -> Array:
         return np.empty(size, np.uint8)
     block = borrow(size)
     holder = (ctypes.c_uint8 * size).from_address(block.address)
+    holder.block = block  # type: ignore[attr-defined]  # finalisers die at exit, while daemon threads compute
     array = np.frombuffer(memoryview(holder), np.uint8)
     weakref.finalize(holder, give_back, block).atexit = False
     return array

@@ -2,21 +2,22 @@
 
 import ctypes
 import functools
-import os
 import sys
 import threading
 import time
-from pathlib import Path
 
+from recurra.runtime import forks
 from recurra.runtime.machine import session_threads
-from recurra.runtime.pool import Pool, own_team
+from recurra.runtime.pool import OPENMP_INTERFACES, Pool, own_team
 
-_FORKED_WITHOUT_EXEC = 0x40  # a flag of Linux's processes
+_WINDOWS_LIBRARIES = ("libiomp5md.dll", "libomp.dll", "libomp140.x86_64.dll", "libomp140.aarch64.dll")
 
 
 class _Borrowed(Pool):
     """It runs a job only while its threads are spinning. Ours are better at waking: OpenMP waits for every
     thread, and one that wakes on the caller's core costs a whole time slice.
+
+    Only Linux shows whether they spin. Elsewhere it runs every job, as they do so for 200 ms at a time.
     """
 
     def __init__(self, library: ctypes.CDLL) -> None:
@@ -36,6 +37,8 @@ class _Borrowed(Pool):
         return clocks.get(1)
 
     def stand_in(self) -> Pool:
+        if sys.platform != "linux":
+            return self
         if not hasattr(self._local, "clock"):
             self._local.clock = self._worker_clock()
         try:
@@ -54,16 +57,24 @@ def default_team() -> Pool:
     return _pytorch_team() if "torch._C" in sys.modules and not session_threads.get() else own_team()
 
 
+def _libraries() -> list[ctypes.CDLL]:
+    """Where PyTorch's calls of OpenMP may go, in the order in which its system looks."""
+    if sys.platform == "win32":
+        find = ctypes.WINFUNCTYPE(ctypes.c_void_p, ctypes.c_wchar_p)(
+            ("GetModuleHandleW", ctypes.windll.kernel32)
+        )
+        return [ctypes.CDLL(name, handle=handle) for name in _WINDOWS_LIBRARIES if (handle := find(name))]
+    linked = ctypes.CDLL(sys.modules["torch._C"].__file__)  # finds symbols in what it is linked to
+    return [ctypes.CDLL(None), linked] if sys.platform == "linux" else [linked]  # LD_PRELOAD comes first
+
+
 @functools.cache
 def _pytorch_team() -> Pool:
-    if sys.platform != "linux":
-        return own_team()
     # libgomp waits forever, in a forked child, for the threads that its parent had.
-    if int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
-        return own_team()
-    library = ctypes.CDLL(sys.modules["torch._C"].__file__)  # finds symbols in what it is linked to
-    return _Borrowed(library) if hasattr(library, "GOMP_parallel") else own_team()
+    for library in [] if forks.is_child() else _libraries():
+        if any(hasattr(library, name) for name in OPENMP_INTERFACES):
+            return _Borrowed(library)
+    return own_team()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pytorch_team.cache_clear)
+forks.in_child(_pytorch_team.cache_clear)

@@ -5,19 +5,17 @@ Threads and locks are those of Python's C API, which exist on every system and n
 
 import ctypes
 import functools
-import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
 from recurra.jit.compiler import Signature, kernel
-from recurra.jit.control import Variable, call, loop, repeat_while, when
+from recurra.jit.control import Variable, call, call_variadic, loop, repeat_while, when
 from recurra.jit.system import compare_and_set, exchange, load_acquire, relax
-from recurra.jit.values import I8, I64, Pointer, Value, integer, maximum, select
-from recurra.runtime import scheduler
+from recurra.jit.values import I8, I32, I64, Pointer, Value, integer, maximum, select
+from recurra.runtime import forks, machine, scheduler
 from recurra.runtime.memory import round_up
 from recurra.runtime.program import COUNTER_WORDS, Frame
 
@@ -27,6 +25,9 @@ _IDLE_SPINS = 3000  # before a worker sleeps: under 0.1 ms
 _WAKE_CYCLES = 200_000  # a shorter job does not wake the workers...
 _BURST_SECONDS = 250e-6  # ...unless it follows another this closely
 
+# The function that starts an OpenMP team: in LLVM's and Intel's libraries, and in GCC's.
+OPENMP_INTERFACES = _LLVM, _GNU = "__kmpc_fork_call", "GOMP_parallel"
+
 Launcher = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 
 
@@ -35,11 +36,14 @@ class _Pool(IntEnum):
     YIELD_CORE = 1
     ACQUIRE = 2
     RELEASE = 3
-    GOMP_PARALLEL = 4
+    START_TEAM = 4  # GOMP_parallel or __kmpc_fork_call
     THREAD_NUMBER = 5
     MAX_THREADS = 6
     MEMBER = 7
     PATIENCE = 8  # spins before an idle worker sleeps
+    PLACE_IN_SOURCE = 9  # LLVM's OpenMP asks for one: two words of flags, and then...
+    PLACE_NAME = 11  # ...the address of its text,
+    PLACE_TEXT = 12  # which is here
     BUSY = COUNTER_WORDS  # a caller has the workers; others run alone
 
 
@@ -110,7 +114,9 @@ def _openmp_number(pool: Pointer, function: _Pool) -> Value:
     return call(pool.pointer_at(function, I8)) & 0x7FFFFFFF  # it returns a C int
 
 
-def openmp_member(signature: Signature) -> None:
+def openmp_member(signature: Signature, interface: str) -> None:
+    for _ in range(2 if interface == _LLVM else 0):
+        signature.pointer(I32)  # the thread's numbers
     frame = signature.pointer(I64)
     pool = frame.pointer_at(Frame.TEAM, I64)
     thread = _openmp_number(pool, _Pool.THREAD_NUMBER)
@@ -118,23 +124,29 @@ def openmp_member(signature: Signature) -> None:
         _work(pool, frame, thread)
 
 
-def _run_on_openmp(pool: Pointer, frame: Pointer, threads: Value) -> None:
+def _run_on_openmp(pool: Pointer, frame: Pointer, threads: Value, interface: str) -> None:
+    start, member = pool.pointer_at(_Pool.START_TEAM, I8), pool.pointer_at(_Pool.MEMBER, I8)
     with when(threads > 1):
-        size = maximum(threads, _openmp_number(pool, _Pool.MAX_THREADS))  # a smaller team would end threads
-        call(pool.pointer_at(_Pool.GOMP_PARALLEL, I8), pool.pointer_at(_Pool.MEMBER, I8), frame, size, 0)
+        if interface == _LLVM:
+            call_variadic(start, [pool + _Pool.PLACE_IN_SOURCE, 1, member], frame)
+        else:  # a smaller team would end threads
+            call(start, member, frame, maximum(threads, _openmp_number(pool, _Pool.MAX_THREADS)), 0)
     with when(threads <= 1):
         _work(pool, frame, integer(0))
 
 
-def launch(signature: Signature, openmp: bool) -> Value:
-    """Run a slice of the frame's job, and return its outcome."""
+def launch(signature: Signature, interface: str | None) -> Value:
+    """Run a slice of the frame's job, on OpenMP's threads or else on ours, and return its outcome."""
     frame = signature.pointer(I64)
     pool = frame.pointer_at(Frame.TEAM, I64)
     threads, outcome = Variable(1), Variable(0)
     with when(frame[Frame.THREADS] > 1):
         threads.set(select(compare_and_set(pool + _Pool.BUSY, 0, 1), frame[Frame.THREADS], 1))
     with scheduler.job_slice(frame, outcome):
-        (_run_on_openmp if openmp else _run_on_workers)(pool, frame, threads.get())
+        if interface:
+            _run_on_openmp(pool, frame, threads.get(), interface)
+        else:
+            _run_on_workers(pool, frame, threads.get())
     with when(threads.get() > 1):
         exchange(pool + _Pool.BUSY, 0)
     return outcome.get()
@@ -164,21 +176,25 @@ class Pool:
         if not memory:
             raise MemoryError("no memory for the thread pool")
         self.address = round_up(memory, COUNTER_WORDS * 8)
-        self.launch: Callable[[bytes], int] = Launcher(kernel(launch, bool(openmp)).address)
+        interface = next(name for name in OPENMP_INTERFACES if hasattr(openmp, name)) if openmp else None
+        self.launch: Callable[[bytes], int] = Launcher(kernel(launch, interface).address)
         self._words = (ctypes.c_int64 * words).from_address(self.address)
         self._words[_Pool.WORK] = kernel(scheduler.work).address
         self._words[_Pool.YIELD_CORE] = yield_core_address()
-        if openmp:
-            self._words[_Pool.GOMP_PARALLEL] = function_address(openmp.GOMP_parallel)
+        if openmp and interface:
+            self._words[_Pool.START_TEAM] = function_address(openmp[interface])
             self._words[_Pool.THREAD_NUMBER] = function_address(openmp.omp_get_thread_num)
             self._words[_Pool.MAX_THREADS] = function_address(openmp.omp_get_max_threads)
-            self._words[_Pool.MEMBER] = kernel(openmp_member).address
+            self._words[_Pool.MEMBER] = kernel(openmp_member, interface).address
+            self._words[_Pool.PLACE_IN_SOURCE] = 2 << 32  # the flag for a call from C
+            self._words[_Pool.PLACE_NAME] = self.address + 8 * _Pool.PLACE_TEXT
+            ctypes.memmove(self._words[_Pool.PLACE_NAME], b";recurra;job;0;0;;", 18)
         else:
             self._words[_Pool.ACQUIRE] = function_address(ctypes.pythonapi.PyThread_acquire_lock)
             self._words[_Pool.RELEASE] = function_address(ctypes.pythonapi.PyThread_release_lock)
             self._worker = kernel(worker).address
         self._threads = MAX_THREADS if openmp else 1
-        self._hiring = threading.Lock()
+        self._hiring = forks.Lock()
         self._last_hired = 0.0
 
     def stand_in(self) -> "Pool":
@@ -193,7 +209,7 @@ class Pool:
         if cycles < _WAKE_CYCLES and self._last_hired - previous > _BURST_SECONDS:
             return 1  # the workers are asleep, and the job would be over before they came
         if threads > self._threads:
-            with self._hiring:
+            with self._hiring, machine.unpinned():
                 while self._threads < min(threads, MAX_THREADS) and self._start_worker():
                     self._threads += 1
             return min(threads, self._threads)
@@ -221,5 +237,4 @@ def own_team() -> Pool:
     return Pool()
 
 
-if hasattr(os, "register_at_fork"):  # threads do not survive a fork
-    os.register_at_fork(after_in_child=own_team.cache_clear)
+forks.in_child(own_team.cache_clear)  # threads do not survive a fork
