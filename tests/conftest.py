@@ -10,15 +10,14 @@ import pytest
 from hypothesis import settings
 
 import recurra
+from recurra.cpu.rnn.stack import _stacks
 from recurra.jit import targets
-from recurra.numpy import dropout
-from recurra.operators import conversion
+from recurra.numpy import call, dropout
 from recurra.operators.conv import conv_gradient, convolution
-from recurra.operators.rnn.engine import _engines
+from recurra.operators.rnn.prepared import _prepare
 from recurra.runtime import machine
-from recurra.torch.networks import engine_of
-from recurra.torch.shortcut import shortcut_for
-from recurra.torch.taping import taping_for
+from recurra.torch import cpu
+from recurra.torch.spec import stack_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,12 +33,12 @@ def kernel_cache(tmp_path_factory):
 
 def _forget_jobs():
     for cache in (
-        _engines,
-        conversion._job,
-        engine_of,
-        shortcut_for,
-        taping_for,
-        dropout._job,
+        _stacks,
+        _prepare,
+        stack_of,
+        call._call,
+        cpu._prepared,
+        dropout._prepared,
         convolution._prepared,
         conv_gradient._prepared,
     ):

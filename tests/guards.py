@@ -6,7 +6,6 @@ import mmap
 
 import numpy as np
 
-from recurra import RNN
 from recurra.operators.conv import conv_shortcut
 from recurra.runtime import job, memory
 from recurra.runtime.call import PreparedCall
@@ -88,12 +87,6 @@ def install(monkeypatch):
         self.size, self._owner = size, guarded_bytes(memory.round_up(size, 8))
         self.address = self._owner.ctypes.data
 
-    def ragged_shortcut(self, x, state, lengths, batch_first):
-        """Without lengths it runs the general path's jobs, but on bare addresses."""
-        return None if lengths is None else shortcut(self, x, state, lengths, batch_first)
-
-    shortcut = RNN._take_shortcut
-    monkeypatch.setattr(RNN, "_take_shortcut", ragged_shortcut)
     monkeypatch.setattr(conv_shortcut.Shortcuts, "get", lambda *_: None)
     monkeypatch.setattr(job.Job, "bind", guarded_bind)
     monkeypatch.setattr(job.Job, "run", guarded_run)

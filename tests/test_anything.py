@@ -30,8 +30,8 @@ EVERY = [*samples.CELLS, *cells.__all__]
 
 # With these, calls that are small enough for the oracles are cut up as large ones are.
 SMALL_PIECES = {
-    "rnn.training._CHUNK_TOKENS": 3,
-    "rnn.training._CHUNK_BYTES": 0,
+    "rnn.tape._CHUNK_TOKENS": 3,
+    "rnn.tape._CHUNK_BYTES": 0,
     "rnn.forward.WINDOW_BYTES": 1,
     "rnn.forward._PIPELINE_CYCLES": 1,
     "rnn.launch.LONGEST_TASK": 1,

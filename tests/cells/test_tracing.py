@@ -155,4 +155,4 @@ def test_a_damaged_graph_is_an_error_or_still_a_cell(data):
         cell = Cell.from_data(fields)
     except (TypeError, ValueError):
         return
-    assert RNN(RNNDescriptor(cell, 3, 4))._engine.network.derivative(0).adjoints
+    assert RNN(RNNDescriptor(cell, 3, 4))._stack.derivative(0).adjoints

@@ -5,7 +5,7 @@ import oracle
 import pytest
 import samples
 
-from recurra.cpu.rnn import passes, training
+from recurra.cpu.rnn import launch, tape
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 layer = samples.guarded_layer
@@ -13,8 +13,8 @@ layer = samples.guarded_layer
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(training, "_CHUNK_TOKENS", 7)
-    monkeypatch.setattr(training, "_CHUNK_BYTES", 0)
+    monkeypatch.setattr(tape, "_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(tape, "_CHUNK_BYTES", 0)
 
 
 @pytest.mark.parametrize("cell, dtype, target", samples.CELLS_ON_TARGETS, indirect=["target"])
@@ -85,13 +85,15 @@ def test_pipelined_layers_and_products_beside_the_recurrence(short_chunks, threa
 @pytest.mark.parametrize("cell", ["vanilla_gru", "lstm"])
 def test_directions_recompute_side_by_side_whatever_the_forward_plan(threads, monkeypatch, cell):
     def forward_apart(layout, directions, *others):
-        return plan(layout, directions, *others)._replace(together=layout.ahead is None, groups=1, parts=2)
+        return plan(layout, directions, *others)._replace(
+            together=layout.input_matrix is None, groups=1, parts=2
+        )
 
     rnn = samples.layer(cell, 9, 128, bidirectional=True, dtype="float64")
     x, dy = samples.inputs(rnn, 40, 4), samples.normal(40, 4, 256)
     expected = rnn.vjp(x)[-1](dy)
-    plan = passes.plan
-    monkeypatch.setattr(passes, "plan", forward_apart)
+    plan = launch.plan
+    monkeypatch.setattr(launch, "plan", forward_apart)
     threads(3)
     for _ in range(3):
         np.testing.assert_equal(rnn.vjp(x, recompute=True)[-1](dy), expected)

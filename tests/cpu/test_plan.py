@@ -1,12 +1,12 @@
 import pytest
 
 from recurra import RNNDescriptor
-from recurra.cpu.rnn.network import Network
 from recurra.cpu.rnn.plan import Hardware, plan
+from recurra.cpu.rnn.stack import Stack
 
 
 def choose(hidden, steps, batch, threads, algo="auto", directions=1):
-    layout = Network(RNNDescriptor("lstm", hidden, hidden)).forward_layout(0)
+    layout = Stack(RNNDescriptor("lstm", hidden, hidden)).forward_layout(0)
     return plan(layout, directions, steps, batch, algo, Hardware(threads, 1 << 20))
 
 
@@ -34,7 +34,7 @@ def test_algo_decides_the_split():
 @pytest.mark.parametrize("threads", [4, 6, 8, 12, 16, 24, 32, 48, 64])
 @pytest.mark.parametrize("hidden, batch", [(1024, 1), (1000, 8), (512, 50), (256, 200), (70, 1000)])
 def test_the_busiest_thread_has_little_more_than_its_share(hidden, batch, threads):
-    layout = Network(RNNDescriptor("lstm", hidden, hidden)).forward_layout(0)
+    layout = Stack(RNNDescriptor("lstm", hidden, hidden)).forward_layout(0)
     chosen, granules = choose(hidden, 100, batch, threads), layout.granules(hidden)
     used = -(-chosen.groups // chosen.turns) * chosen.parts
     rows, units = (

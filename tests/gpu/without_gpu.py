@@ -31,9 +31,9 @@ def take_the_cuda_path(monkeypatch):
     monkeypatch.setattr(cuda, "DEVICE", "cpu")
     monkeypatch.setattr(cuda, "_missing", lambda device: "")
     monkeypatch.setattr(base, "without_kernel", lambda *tensors: "there is no kernel for the device")
-    monkeypatch.setattr(dispatch.Dispatching, "_take_shortcut", lambda *arguments: None)
+    monkeypatch.setattr(dispatch.Dispatching, "_repeat", lambda *arguments: None)
     for module in (autograd, dispatch):
-        monkeypatch.setattr(module, "bridge_for", lambda x: cuda)
+        monkeypatch.setattr(module, "call_type", lambda x: cuda.Call)
     monkeypatch.setattr(replay, "_recorded", functools.cache(replay._Steps))
     monkeypatch.setattr(replay, "stream_of", lambda device: 0)
     monkeypatch.setattr(replay, "capture", lambda enqueue: enqueue)

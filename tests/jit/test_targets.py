@@ -5,7 +5,7 @@ import pytest
 from recurra import RNNDescriptor
 from recurra.cpu.matmul import multiply, packing
 from recurra.cpu.rnn.kernel import recurrence
-from recurra.cpu.rnn.network import Network
+from recurra.cpu.rnn.stack import Stack
 from recurra.jit import compiler, targets
 from recurra.jit.dots import Dot
 from recurra.runtime import pool, scheduler
@@ -30,7 +30,7 @@ def assembly(target, source, *specialisation):
 )
 def test_kernels_use_the_targets_vectors(name, triple, product, shuffle):
     target = targets.named(name, triple)
-    step = Network(RNNDescriptor("lstm", 8, 70)).forward_layout(0).step
+    step = Stack(RNNDescriptor("lstm", 8, 70)).forward_layout(0).step
     for code in (
         assembly(target, recurrence, step, "float32", 0, True),
         assembly(target, multiply.multiply, PLAIN, target.panel_vectors, False),

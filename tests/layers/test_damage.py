@@ -50,9 +50,7 @@ def loads_or_is_refused(path):
     except (ValueError, TypeError):
         return
     assert rnn.weights.keys() == rnn.descriptor.weight_shapes.keys()
-    assert (
-        rnn._engine.network.snapshot[1] >= 0
-    )  # every step can be staged; compiling each would take too long
+    assert rnn._stack.packed_places[None] >= 0  # every step can be staged; compiling each would take too long
 
 
 def damaged(data, content):

@@ -25,7 +25,7 @@ def always_narrow(monkeypatch, fresh_engines):
 
 
 def operands(rnn):
-    return {matrix.panels.dot.right for *_, matrix in rnn._engine.network.forward_matrices()}
+    return {matrix.panels.dot.right for *_, matrix in rnn._stack.forward_matrices()}
 
 
 def test_bfloat16_on_each_kind_of_target(dot_target, always_narrow, guard_pages, threads):

@@ -11,8 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import recurra
-from recurra.cpu.rnn.passes import Shape
 from recurra.jit import compiler
+from recurra.operators.arrays import layout_of
+from recurra.operators.rnn.prepared import prepare
+from recurra.operators.rnn.recurrence import Options
+from recurra.runtime.buffers import Layout
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -42,7 +45,7 @@ def test_any_lengths_and_resets(cell, structure, data):
 
 @settings(max_examples=40)
 @given(st.sampled_from(["stack", "reverse", "joined", "summed", "skip"]), st.booleans(), st.data())
-def test_small_ragged_batches_have_the_bits_of_the_general_path(structure, batch_first, data):
+def test_ragged_batches_have_the_same_bits_however_their_arrays_lie(structure, batch_first, data):
     dtype = data.draw(st.sampled_from(["float32", "float16"])) if structure == "stack" else "float32"
     rnn = samples.layer(dtype=dtype, **samples.STRUCTURES[structure])
     steps, rows = data.draw(st.integers(1, 40)), data.draw(st.integers(1, 30))
@@ -111,10 +114,11 @@ def test_a_long_sequence_equals_two_chunks_in_scratch_that_does_not_grow():
     second, state = rnn(x[30_001:], state)
     oracle.assert_close(rnn(x), (np.concatenate([first, second]), state))
     for threads in (1, 2):
-        sizes = [
-            rnn._engine.job(Shape(n, 1, None, False, False, threads), None).workspace_bytes
+        given = [
+            {"x": Layout.dense((n, 1, 4), "float32"), "packed": layout_of(rnn._packed)}
             for n in (300_000, 900_000)
         ]
+        sizes = [prepare(rnn.descriptor, each, Options(), threads).call.workspace_bytes for each in given]
         assert sizes[1] < 1.1 * sizes[0] < 20e6
 
 

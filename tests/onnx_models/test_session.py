@@ -15,7 +15,8 @@ import recurra
 import recurra.onnx
 from recurra import cli
 from recurra.onnx import InferenceSession, load_layers
-from recurra.runtime.job import Job
+from recurra.runtime.call import PreparedCall
+from recurra.runtime.openmp import default_team
 from recurra.runtime.pool import own_team
 
 X = {"x": normal(4, 2, INPUTS)}
@@ -264,7 +265,7 @@ def test_it_can_take_the_place_of_onnx_runtimes_class(monkeypatch):
 def test_sessions_keep_our_own_threads_beside_pytorch(monkeypatch):
     import torch  # noqa: F401
 
-    session, teams, run = check(gru(), X), [], Job.run
-    monkeypatch.setattr(Job, "run", lambda job, team, *rest: teams.append(team) or run(job, team, *rest))
+    session, teams, run = check(gru(), X), [], PreparedCall.run
+    monkeypatch.setattr(PreparedCall, "run", lambda *given: teams.append(default_team()) or run(*given))
     session.run(None, X)
     assert teams == [own_team()]

@@ -13,6 +13,7 @@ from torch_samples import randn
 import recurra.torch
 from recurra import DropoutDescriptor, RNNDescriptor, cells
 from recurra.torch import Recurrent
+from recurra.torch.functional import recurrence
 
 RATES = {"input_dropout": 0.2, "recurrent_dropout": 0.3, "weight_dropout": 0.4, "zoneout": 0.25}
 
@@ -111,3 +112,15 @@ def test_wrong_arguments_are_named():
         make(cells.augru)(randn(2, 1, 5))
     with pytest.raises(ValueError, match=r"x has shape \(2, 1, 4\)"):
         make(cells.light_gru)(randn(2, 1, 4))
+
+
+def test_a_function_of_the_weights():
+    module, x = make(cells.augru, bidirectional=True, batch_first=True), randn(3, 4, 5)
+    descriptor, weights = (
+        RNNDescriptor(cells.augru, 5, 19, bidirectional=True),
+        dict(module.named_parameters()),
+    )
+    keywords = {"attention": torch.rand(3, 4).double(), "mask": x[..., 0] > 0}
+    found = recurrence(descriptor, weights, x, batch_first=True, **keywords)[0]
+    expected = module(x, **keywords)[0]
+    oracle.assert_close(*([y, *gradients(y, [*weights.values()])] for y in (found, expected)))

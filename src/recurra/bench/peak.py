@@ -5,9 +5,9 @@ from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, loop
 from recurra.jit.values import F32, fma, target
-from recurra.runtime.job import Recording, Task
-from recurra.runtime.memory import Block
-from recurra.runtime.pool import own_team
+from recurra.runtime.call import PreparedCall
+from recurra.runtime.recording import Recording
+from recurra.runtime.task import Task
 
 _ITERATIONS = 20_000
 _TASKS_EACH = 16
@@ -34,8 +34,6 @@ def peak(threads: int) -> tuple[Contestant, float]:
     """A contestant that runs at the float32 peak, and the operations in one of its calls."""
     host, recording, tasks = targets.current(), Recording(threads), threads * _TASKS_EACH
     count = tasks * _ITERATIONS * _chains(host.registers)
-    arguments = {"values": recording.named("values", 4096 * threads)}
+    arguments = {"values": recording.scratch(4096 * threads)}
     recording.add(kernel(multiply_adds), arguments, cycles=count / 2, tasks=tasks)
-    job = recording.job()
-    workspace = Block(job.workspace_bytes)
-    return Contestant("peak", "", lambda: job.run(own_team(), b"", workspace)), 2 * count * host.lanes(4)
+    return Contestant("peak", "", PreparedCall(recording).run), 2 * count * host.lanes(4)

@@ -67,6 +67,10 @@ class Derivative:
     step: Step
     adjoints: tuple[Adjoint, ...]
 
+    @property
+    def tape_width(self) -> int:
+        return sum(node.width for node in self.tape)
+
 
 def _kept(nodes: list[Node]) -> list[Node]:
     """What cannot be recomputed unit by unit. Two products that are only ever added are kept as their sum."""

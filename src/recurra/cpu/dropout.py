@@ -6,19 +6,33 @@ each 64 units of a row take 16 Philox blocks, and word w of block j goes to unit
 
 import struct
 from collections.abc import Mapping
+from enum import IntEnum
+
+import numpy as np
 
 from recurra.cells.philox import philox
-from recurra.cpu.tokens import Tokens, over_tokens, share_of_tokens, token_row
+from recurra.cpu.tokens import Span, Tokens, over_tokens, share_of_tokens, token_row
 from recurra.descriptors.dropout import Draw
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, loop, when, whole_or_part
 from recurra.jit.values import F32, F64, I32, I64, Value, minimum, select, target, vector
-from recurra.runtime.job import Recording, Task
+from recurra.runtime.memory import Array
+from recurra.runtime.recording import Recording
+from recurra.runtime.task import Task
 
-_SLOTS = ("seed", "counter", "threshold", "scale")
 _BLOCKS = 16
 _UNITS = 4 * _BLOCKS
 _BLOCK_BITS = 20  # of the first counter word; the rest hold the top of the mask's counter
+
+
+class _Word(IntEnum):
+    SEED = 0
+    COUNTER = 1  # of the first mask
+    THRESHOLD = 2  # a unit is dropped if 31 random bits are below it
+    SCALE = 3  # the bits of a float
+
+
+DRAW_WORDS = len(_Word)
 
 
 def multiply_halves(word: Value, factor: int) -> tuple[Value, Value]:
@@ -30,24 +44,26 @@ def multiply_halves(word: Value, factor: int) -> tuple[Value, Value]:
 def dropout(signature: Signature, dtype: str, has_source: bool) -> None:
     """Without a source it writes the factors themselves."""
     task, lanes = Task(signature), target().lanes(4)
-    width, batch, positions = task.integer("width"), task.integer("batch"), task.pointer("positions", I64)
-    seed, counter = task.slot_value("seed"), task.slot_value("counter") + task.integer("mask")
-    threshold = task.slot_value("threshold").to(I32) - 1
-    scale = task.slot_value("scale")
+    width, rows, positions = task.integer("width"), task.integer("rows"), task.pointer("positions", I64)
+    draw = task.pointer("draw", I64)
+    seed, counter = draw[_Word.SEED], draw[_Word.COUNTER] + task.integer("mask")
+    threshold, scale = draw[_Word.THRESHOLD].to(I32) - 1, draw[_Word.SCALE]
     scale = scale.bits_as(F64) if dtype == "float64" else scale.to(I32).bits_as(F32)
 
     def words(value: Value) -> Value:
         return value.broadcast(lanes)
 
     for token in loop(*share_of_tokens(task)):
-        step, row = Variable(token // batch), Variable(token % batch)
+        step, row = Variable(token // rows), Variable(token % rows)
         with when(~positions.is_null()):
             step.set(positions[2 * token])
             row.set(positions[2 * token + 1])
         source, result = (token_row(task, name, token, dtype) for name in ("source", "result"))
         for unit in loop(0, width, _UNITS):
             for block in loop(0, minimum(width - unit, _BLOCKS), lanes):
-                number = words((counter >> 32 << _BLOCK_BITS) + unit // 4 + block) + vector(range(lanes), I64)
+                number = words(((counter >> 32) << _BLOCK_BITS) + unit // 4 + block) + vector(
+                    range(lanes), I64
+                )
                 place = [
                     number,
                     words(row.get()),
@@ -67,25 +83,23 @@ def dropout(signature: Signature, dtype: str, has_source: bool) -> None:
                         (result + first).store(select(keep, kept, 0), count)
 
 
-def slots(draws: Mapping[str, Draw], itemsize: int) -> dict[str, int]:
-    """What a job binds for one run, for each kind of mask that it draws."""
-    numbers: dict[str, int] = {}
-    for kind, draw in draws.items():
+def table(draws: Mapping[str, Draw], itemsize: int) -> Array:
+    """What decides one run's masks: a row of `_Word`s for each kind, in the order of their names."""
+    rows = []
+    for _, draw in sorted(draws.items()):
         scale = struct.pack("<d" if itemsize == 8 else "<f", 1 / (1 - draw.p) if draw.p < 1 else 0)
-        values = draw.seed, draw.counter, round(draw.p * 2**31), int.from_bytes(scale, "little")
-        numbers |= {f"{kind}.{name}": value for name, value in zip(_SLOTS, values, strict=True)}
-    return numbers
+        rows.append((draw.seed, draw.counter, round(draw.p * 2**31), int.from_bytes(scale, "little")))
+    return np.array(rows, np.uint64)
 
 
 def drop(
-    recording: Recording, result: Tokens, source: Tokens | None, tokens: range, width: int,
-    *, kind: str, mask: int, batch: int, positions: int = 0, by_step: bool = True,
+    recording: Recording, result: Tokens, source: Tokens | None, tokens: range | Span, width: int,
+    *, draw: int, mask: int, rows: int, positions: int = 0, by_step: bool = True,
 ) -> None:  # fmt: skip
-    """Record the run's `mask`-th mask of a kind; unless `by_step`, every step has that of step 0.
+    """Emit the `mask`-th mask of the row of a `table` at `draw`. Unless `by_step`, all steps have one.
 
     `positions` gives each token's (step, row) if the batch is ragged.
     """
-    arguments = {name: recording.slot(f"{kind}.{name}") for name in _SLOTS}
-    arguments |= result.arguments("result") | (source or result).arguments("source")
-    arguments |= {"width": width, "batch": batch, "positions": positions, "mask": mask, "by_step": by_step}
+    arguments = result.arguments("result") | (source or result).arguments("source") | {"draw": draw}
+    arguments |= {"width": width, "rows": rows, "positions": positions, "mask": mask, "by_step": by_step}
     over_tokens(recording, dropout, (result.dtype, source is not None), arguments, tokens, 60 + 2 * width)

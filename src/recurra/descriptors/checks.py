@@ -65,7 +65,7 @@ def as_array(name: str, value: Any) -> np.ndarray[Any, Any]:
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
         raise TypeError(f"{name} has masked entries; expected a plain array, as from .filled()")
     if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy refuses while it has a graph or is bfloat16
-        value = value.detach().cpu()
+        value = value.detach().to("cpu", copy=True)  # a storage that NumPy has seen can never be resized
         if str(value.dtype) == "torch.bfloat16":
             return value.float().numpy().astype(BFLOAT16)
         value = value.numpy()

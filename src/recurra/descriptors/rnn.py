@@ -36,7 +36,8 @@ class RNNDescriptor:
         proj_size: the width to which the output is projected; 0 for no projection.
         heads: the blocks on the diagonal of each gate's recurrent matrix; only those are stored.
         bidirectional: True joins the directions by concatenation after every layer; "sum" adds them.
-        reverse: a single direction that runs from the last step to the first.
+        reverse: a single direction that runs from the last step to the first. With "alternate" only
+            layers 0, 2, 4 and so on do, as in a Keras stack with `go_backwards`.
         bias: which biases exist: "double", "input", "recurrent" or "none".
         dropout: a `DropoutDescriptor`, or a rate, for the outputs of all layers but the last, in training.
         input_dropout, recurrent_dropout: the same, with one mask for all of a row's steps, for each layer's
@@ -59,7 +60,7 @@ class RNNDescriptor:
     num_layers: int = 1
     proj_size: int = 0
     bidirectional: bool | str = False
-    reverse: bool = False
+    reverse: bool | str = False
     bias: str = "double"
     dropout: DropoutDescriptor | None = dataclasses.field(default=None, hash=False)  # it has state
     input_mode: str = "linear"
@@ -98,14 +99,14 @@ class RNNDescriptor:
             raise ValueError(f"proj_size is {self.proj_size}; expected 0, as {reason}")
         if self.hidden_size % self.heads:
             raise ValueError(f"heads is {self.heads}; expected a divisor of hidden_size, {self.hidden_size}")
-        if isinstance(self.bidirectional, str):
-            checks.choice("bidirectional", self.bidirectional, ("sum",))
-        else:
-            store("bidirectional", checks.flag("bidirectional", self.bidirectional))
-        for field in ("reverse", "allow_tf32", "quantized"):
+        for field, other in (("bidirectional", "sum"), ("reverse", "alternate")):
+            value = getattr(self, field)
+            is_text = isinstance(value, str)
+            store(field, checks.choice(field, value, [other]) if is_text else checks.flag(field, value))
+        for field in ("allow_tf32", "quantized"):
             store(field, checks.flag(field, getattr(self, field)))
         if self.reverse and self.bidirectional:
-            raise ValueError("reverse is True; expected False for a bidirectional layer")
+            raise ValueError(f"reverse is {self.reverse!r}; expected False for a bidirectional layer")
         for field, options in (("bias", BIASES), ("input_mode", ("linear", "skip")), ("algo", ALGOS)):
             store(field, checks.choice(field, getattr(self, field), options))
         if self.input_mode == "skip" and self.input_size != self.hidden_size:
@@ -183,8 +184,8 @@ class RNNDescriptor:
         draws = {name: each.reserve(counts.get(name, cells)) for name, each in self.dropouts.items()}
         return {name: draw for name, draw in draws.items() if draw}
 
-    def runs_in_reverse(self, direction: int) -> bool:
-        return self.reverse or direction == 1
+    def runs_in_reverse(self, layer: int, direction: int) -> bool:
+        return layer % 2 == 0 if self.reverse == "alternate" else bool(self.reverse or direction)
 
     def layer_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         """The weights of one direction of a layer, by their names without a suffix."""
@@ -223,6 +224,21 @@ def _dropout(field: str, value: Any) -> DropoutDescriptor | None:
     if not 0 <= (rate := checks.number(field, value)) <= 1:
         raise ValueError(f"{field} is {value}; expected 0 to 1")
     return DropoutDescriptor(rate)
+
+
+def reset_lag(reverse: bool) -> int:
+    """Step t starts from the reset state if step t + lag is marked.
+
+    A mark parts its step from the one before. So one at step 0 replaces a forward direction's initial state,
+    and means nothing to a reverse direction.
+    """
+    return int(reverse)
+
+
+def input_names(descriptor: RNNDescriptor, states: int, reset_states: int) -> list[str]:
+    """The inputs that have gradients, in the order in which every front end lists them."""
+    names = ["x", *(f"state{i}" for i in range(states)), *(f"reset_state{i}" for i in range(reset_states))]
+    return [*names, *(f"input.{name}" for name in descriptor.cell.inputs), *descriptor.weight_shapes]
 
 
 def weight_name(name: str, layer: int, direction: int) -> str:

@@ -15,7 +15,7 @@ from recurra.descriptors import checks
 from recurra.descriptors.rnn import BIASES, MAX_HEADS, MODES, RNNDescriptor, weight_name
 from recurra.formats import storage
 from recurra.operators import arrays
-from recurra.operators.rnn.snapshot import dequantize, quantize
+from recurra.operators.rnn.weights import dequantize, quantize
 from recurra.runtime.memory import Array
 
 Source = Mapping[str, Any] | str | os.PathLike[str]

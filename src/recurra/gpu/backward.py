@@ -1,7 +1,7 @@
 """A stack's backward pass: for each layer, one scan, and then large products over all of its tokens."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +11,6 @@ from recurra.descriptors.rnn import BIAS_OF, weight_name
 from recurra.gpu.passes import Call, Pass, product, stacked
 from recurra.gpu.scan import MARKS, Key
 from recurra.operators.rnn import walk
-
-
-class Gradients(NamedTuple):
-    """Laid out as in `Call`, and in float32. What is missing is zero, or was not wanted."""
-
-    x: Tensor | None
-    initial: list[Tensor]
-    restart: list[Tensor]
-    inputs: dict[str, Tensor]  # of the hidden size
-    weights: dict[str, Tensor]
 
 
 def _in_place(adjoint: Adjoint, pieces: Tensor, height: int, axis: int) -> Tensor:
@@ -50,12 +40,7 @@ class _Backward(Pass):
     ) -> None:
         super().__init__(call, tape)
         self.given, self.wanted = given, wanted
-        self.restarts = None if self.resets is None else self.boundaries(self.reverses, self.resets)
-        self._marks = self.marks(self.restarts)
-        self.x: Tensor | None = None
-        self.initial: list[list[Tensor]] = []  # for each layer, from the last
-        self.restart: list[list[Tensor]] = []
-        self.inputs: dict[str, Tensor] = {}
+        self.states: dict[str, list[Tensor]] = defaultdict(list)  # for each layer, from the last
         self.found: dict[str, Tensor] = {}
 
     def _scan(
@@ -64,9 +49,14 @@ class _Backward(Pass):
         """The backward steps' records."""
         d, cells = self.descriptor, self.cells(layer)
         is_every = self.call.all_states and any(each is not None for each in self.given)
-        step = self.network.derivative(layer, self.kinds, is_every, "reset_state" in self.wanted).step
+        restarts = None if self.resets is None else self.boundaries(self.reverses(layer), self.resets)
+        sums_resets = any(f"reset_state{index}" in self.wanted for index in range(len(d.state_sizes)))
+        step = self.stack.derivative(layer, self.kinds, is_every, sums_resets).step
         records = {name: self.per_token(sum(node.width for node in row)) for name, row in step.records}
-        arrays: dict[Key, Tensor | None] = {**self.step_arrays(layer, x, weights), MARKS: self._marks}
+        arrays: dict[Key, Tensor | None] = {
+            **self.step_arrays(layer, x, weights),
+            MARKS: self.marks(restarts),
+        }
         arrays |= {("token", name): each for name, each in (records | {"tape": tape}).items()}
         is_shared = d.bidirectional == "sum"
         arrays["token", "dy"] = (
@@ -79,19 +69,26 @@ class _Backward(Pass):
             arrays["token", f"d_every{index}"] = every
 
         last = [None if each is None or is_every else each[cells] for each in self.given]
-        self.initial.append(self.scan(step, not self.reverses[0], arrays, last))
-        if self.restarts is not None and "reset_state" in self.wanted:
-            incoming = [records[f"d_state{index}"] for index in range(len(last))]
-            self.restart.append(
-                [torch.where(self.restarts, each, 0).sum(0).transpose(0, 1) for each in incoming]
-            )
-        for name in self.call.inputs:
-            if name in self.wanted and (record := records.get(f"dinput.{name}")) is not None:
-                self.inputs[name] = record.sum(2) + self.inputs.get(name, 0)
+        for index, initial in enumerate(self.scan(step, not self.reverses(layer)[0], arrays, last)):
+            self.states[f"state{index}"].append(initial)
+            if restarts is not None and sums_resets:
+                total = torch.where(restarts, records[f"d_state{index}"], 0).sum(0)
+                self.states[f"reset_state{index}"].append(total.transpose(0, 1))
+        for name in self.wanted:
+            if name.startswith("input.") and (record := records.get(f"d{name}")) is not None:
+                self.found[name] = record.sum(2) + self.found.get(name, 0)
         return records
 
-    def _layer(self, layer: int, dy: Tensor) -> Tensor | None:
-        shapes, weights, (x, tape) = self.network.shapes[layer], self.weights(layer), self.on_tape(layer)
+    def _input(self, layer: int) -> Tensor:
+        """As the forward pass multiplied it. Padding may hold NaN, which no gradient must meet."""
+        if layer:
+            return self.kept_input(layer)
+        x = self.call.x if self.call.live is None else torch.where(self.call.live, self.call.x, 0)
+        return self.drop(0, "input_dropout", 0, x) if "input_dropout" in self.kinds else x
+
+    def layer(self, layer: int, dy: Tensor) -> Tensor | None:
+        shapes, weights = self.stack.shapes[layer], self.weights(layer)
+        x, tape = self._input(layer), self.record(layer)
         records = self._scan(layer, x, tape, dy, weights)
         names = {name: [weight_name(name, layer, d) for d in range(self.directions)] for name in shapes}
         wanted = {name for name in shapes if any(each in self.wanted for each in names[name])}
@@ -105,7 +102,7 @@ class _Backward(Pass):
 
         wants_dx = layer > 0 or "x" in self.wanted
         dx = records["dx"].sum(2) if wants_dx and "dx" in records else None
-        for adjoint in self.network.derivative(layer, self.kinds).adjoints:
+        for adjoint in self.stack.derivative(layer, self.kinds).adjoints:
             weight, key, record = adjoint.weight, adjoint.record, records[adjoint.record].flatten(0, 1)
             if (vector := BIAS_OF.get(weight) if adjoint.operand else weight) in wanted:
                 sums[key] = (
@@ -133,28 +130,15 @@ class _Backward(Pass):
             self.found.update(zip(names[name], each, strict=True))
         return dx
 
-    def split(self, dy: Tensor) -> list[Tensor]:
-        return [dy] * self.directions
-
-    def recur_backward(self, layer: int, direction: int, dy: Tensor) -> Tensor | None:
-        return None if direction else self._layer(layer, dy)  # one launch does them all
-
-    def add_gradients(self, layer: int, parts: Sequence[Tensor | None]) -> Tensor | None:
-        self.x = parts[0]
-        return self.x
-
-    def drop_input_gradient(self, layer: int, dx: Tensor) -> None:
-        dx.copy_(self.drop_input(layer, dx))
-
 
 def backward(
     call: Call, tape: Tensor, dy: Tensor, dstates: Sequence[Tensor | None], wanted: Collection[str]
-) -> Gradients:
-    """`wanted` has "x", "state", "reset_state", and names of the cell's inputs and of weights."""
+) -> dict[str, Tensor]:
+    """Gradients under the operator's names, in float32 and laid out as in `Call`. What is missing is zero.
+
+    Those of the cell's inputs have the hidden size.
+    """
     backend = _Backward(call, tape, dstates, wanted)
-    walk.backward(backend.descriptor, backend, dy, backend.kinds)
-    initial, restart = (
-        [torch.cat(each) for each in zip(*layers[::-1], strict=True)] if name in wanted else []
-        for name, layers in (("state", backend.initial), ("reset_state", backend.restart))
-    )
-    return Gradients(backend.x, initial, restart, backend.inputs, backend.found)
+    dx = walk.backward(backend.descriptor, backend, dy, backend.kinds)
+    states = {name: torch.cat(layers[::-1]) for name, layers in backend.states.items() if name in wanted}
+    return backend.found | states | ({} if dx is None else {"x": dx})

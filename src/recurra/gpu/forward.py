@@ -1,7 +1,5 @@
 """A stack's forward pass: for each layer, one large input product and one scan."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -15,18 +13,19 @@ class _Forward(Pass):
     def __init__(self, call: Call, tape: Tensor | None) -> None:
         super().__init__(call, tape)
         self.states: list[list[Tensor]] = []  # for each layer
-        restarts = None
-        if self.resets is not None:
-            between = self.resets.clone()
-            between[:1] = False  # a reset at step 0 changes the initial state instead
-            restarts = self.boundaries([not each for each in self.reverses], between)
-        self._marks = self.marks(restarts)
+
+    def _marks(self, layer: int) -> Tensor | None:
+        if self.resets is None:
+            return self.marks(None)
+        between = self.resets.clone()
+        between[:1] = False  # a reset at step 0 changes the initial state instead
+        return self.marks(self.boundaries([not each for each in self.reverses(layer)], between))
 
     def _first_states(self, layer: int) -> list[Tensor | None]:
         call, cells, count = self.call, self.cells(layer), len(self.descriptor.state_sizes)
         if self.resets is None or not (call.initial or call.restart) or not self.steps:
             return [each[cells] for each in call.initial] or [None] * count
-        at_start = self.boundaries(self.reverses, self.resets[:1])[0].transpose(0, 1)
+        at_start = self.boundaries(self.reverses(layer), self.resets[:1])[0].transpose(0, 1)
         restart, initial = call.restart, call.initial
         return [
             torch.where(
@@ -44,10 +43,10 @@ class _Forward(Pass):
             joined.narrow(-1, start, state.shape[-1]).copy_(state[self.cells(layer)].transpose(0, 1))
         return joined
 
-    def _layer(self, layer: int, x: Tensor) -> Tensor:
-        weights, states = self.weights(layer), self.network.states(layer, self.kinds)
+    def layer(self, layer: int, x: Tensor) -> Tensor:
+        weights, states = self.weights(layer), self.stack.states(layer, self.kinds)
         arrays: dict[Key, Tensor | None] = {**self.step_arrays(layer, x, weights)}
-        arrays |= {MARKS: self._marks, RESTART: self._restart(layer)}
+        arrays |= {MARKS: self._marks(layer), RESTART: self._restart(layer)}
         if (matrices := weights.get("weight_ih")) is not None:
             sums = product(x.flatten(0, 1), matrices.flatten(0, 1).T)
             arrays[WX] = sums.view(self.steps, self.rows, *matrices.shape[:2])
@@ -59,25 +58,15 @@ class _Forward(Pass):
             arrays["token", f"every{index}"] = every[-1]
             records.append((f"every{index}", (state,)))
         if self.tape is not None:
-            kept_input, arrays["token", "tape"] = self.on_tape(layer)
-            # Padding may hold NaN, which the weights' gradient must not meet.
-            kept_input.copy_(x if layer or self.call.live is None else torch.where(self.call.live, x, 0))
-            records.append(("tape", self.network.derivative(layer, self.kinds).tape))
+            arrays["token", "tape"] = self.record(layer)
+            if layer:
+                self.kept_input(layer).copy_(x)
+            records.append(("tape", self.stack.derivative(layer, self.kinds).tape))
 
-        final = self.scan(Step(states, tuple(records)), self.reverses[0], arrays, self._first_states(layer))
+        step = Step(states, tuple(records))
+        final = self.scan(step, self.reverses(layer)[0], arrays, self._first_states(layer))
         self.states.append([each.transpose(1, 2) for each in every] or final)
-        return y
-
-    def recur(self, layer: int, direction: int, x: Tensor) -> Tensor:
-        if not direction:  # one launch does them all
-            self._outputs = self._layer(layer, x)
-        return self._outputs[:, :, direction]
-
-    def concatenate(self, layer: int, outputs: Sequence[Tensor]) -> Tensor:
-        return self._outputs.flatten(2)
-
-    def add(self, layer: int, outputs: Sequence[Tensor]) -> Tensor:
-        return outputs[0] + outputs[1]
+        return y[:, :, 0] + y[:, :, 1] if self.descriptor.bidirectional == "sum" else y.flatten(2)
 
 
 def forward(call: Call, tape: Tensor | None) -> tuple[Tensor, list[Tensor]]:

@@ -1,6 +1,6 @@
 """What a stack's forward and backward passes share. Sequences are padded: [steps, rows, width]."""
 
-import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,19 +9,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from recurra.cells.step import Step
-from recurra.cpu.rnn.network import Network
-from recurra.descriptors.rnn import weight_name
+from recurra.cpu.rnn.stack import Stack
+from recurra.cpu.rnn.tape import Part, tape_layout
+from recurra.descriptors.rnn import reset_lag, weight_name
 from recurra.gpu import runner
 from recurra.gpu.dropout import Masks
 from recurra.gpu.launch import dense
-from recurra.gpu.scan import Key, Scan, columns
-from recurra.runtime.memory import round_up
+from recurra.gpu.scan import Key, Scan
 
 
 class Call(NamedTuple):
     """Validated tensors on one device. States are float32 [layers * directions, rows, width], or absent."""
 
-    network: Network
+    stack: Stack
     x: Tensor
     initial: Sequence[Tensor]
     restart: Sequence[Tensor]
@@ -45,39 +45,18 @@ def stacked(each: Sequence[Tensor], axis: int = 0) -> Tensor:
     return torch.stack([*each], axis) if len(each) > 1 else each[0].unsqueeze(axis)
 
 
-@functools.lru_cache(256)
-def tape_layout(network: Network, masks: frozenset[str]) -> tuple[list[tuple[int, int, int]], int]:
-    """For each layer, the bytes a token before its input and before its record, and the record's width.
-
-    Then all the bytes a token.
-    """
-    d, places, size = network.descriptor, [], 0
-    for layer in range(d.num_layers):
-        width = columns([sum(node.width for node in network.derivative(layer, masks).tape)])[-1]
-        start = size + round_up(network.input_size(layer) * getattr(torch, d.dtype).itemsize, 16)
-        places.append((size, start, width))
-        size = start + d.directions * width * 4
-    return places, size
-
-
 class Pass:
     def __init__(self, call: Call, tape: Tensor | None) -> None:
-        self.call, self.tape, self.network, self.descriptor = (
-            call,
-            tape,
-            call.network,
-            call.network.descriptor,
-        )
+        self.call, self.tape, self.stack, self.descriptor = call, tape, call.stack, call.stack.descriptor
         self.steps, self.rows = call.x.shape[:2]
         self.directions, self.kinds = self.descriptor.directions, frozenset(call.masks.draws)
-        self.reverses = [self.descriptor.runs_in_reverse(each) for each in range(self.directions)]
         self.resets = call.resets if call.resets is None or call.live is None else call.resets & call.live
 
-    def drop(self, layer: int, y: Tensor) -> Tensor:
-        return self.call.masks.drop("dropout", layer, y)
+    def reverses(self, layer: int) -> list[bool]:
+        return [self.descriptor.runs_in_reverse(layer, each) for each in range(self.directions)]
 
-    def drop_input(self, layer: int, x: Tensor) -> Tensor:
-        return self.call.masks.drop("input_dropout", layer, x, by_step=False)
+    def drop(self, layer: int, kind: str, number: int, x: Tensor) -> Tensor:
+        return self.call.masks.drop(kind, number, x, by_step=kind != "input_dropout")
 
     def cells(self, layer: int) -> slice:
         return slice(layer * self.directions, (layer + 1) * self.directions)
@@ -88,22 +67,20 @@ class Pass:
     def for_each_direction(self, sequence: Tensor, width: int = -1) -> Tensor:
         return sequence[:, :, None].expand(-1, -1, self.directions, width)
 
-    def on_tape(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A layer's input, and what its steps record."""
+    def _on_tape(self, part: Part, *shape: int) -> Tensor:
         assert self.tape is not None
-        tape, tokens = self.tape, self.steps * self.rows
-        before_input, before_record, width = tape_layout(self.network, self.kinds)[0][layer]
+        dtype, tokens = getattr(torch, part.dtype), self.steps * self.rows
+        size = math.prod(shape) * part.stride * dtype.itemsize
+        rows = self.tape.narrow(0, part.start * tokens, size * tokens).view(dtype)
+        return rows.view(self.steps, self.rows, *shape, part.stride)
 
-        def part(before: int, dtype: torch.dtype, *shape: int) -> Tensor:
-            size = torch.Size(shape).numel() * dtype.itemsize
-            return (
-                tape.narrow(0, before * tokens, size * tokens).view(dtype).view(self.steps, self.rows, *shape)
-            )
+    def kept_input(self, layer: int) -> Tensor:
+        """Of any layer but the first."""
+        part = tape_layout(self.stack, self.kinds).inputs[layer]
+        return self._on_tape(part)[..., : self.descriptor.output_size]
 
-        return (
-            part(before_input, self.call.x.dtype, self.network.input_size(layer)),
-            part(before_record, torch.float32, self.directions, width),
-        )
+    def record(self, layer: int) -> Tensor:
+        return self._on_tape(tape_layout(self.stack, self.kinds).records[layer], self.directions)
 
     def drop_weights(self, layer: int, matrices: Tensor) -> Tensor:
         """DropConnect, on [directions, rows, columns]."""
@@ -116,7 +93,7 @@ class Pass:
         """With an axis of directions in front."""
         found = {
             name: stacked([self.call.weights[weight_name(name, layer, d)] for d in range(self.directions)])
-            for name in self.network.shapes[layer]
+            for name in self.stack.shapes[layer]
         }
         return found | {"weight_hh": self.drop_weights(layer, found["weight_hh"])}
 
@@ -140,10 +117,10 @@ class Pass:
                 arrays["token", kind] = self._factors(kind, layer, self.steps, width)
         return arrays
 
-    def boundaries(self, later: Sequence[bool], resets: Tensor) -> Tensor:
-        """For each token and direction: whether a reset lies before its step or, if `later`, after it."""
-        after = functional.pad(resets, (0, 0, 0, 0, 0, 1))[1:]
-        return torch.stack([after if is_later else resets for is_later in later], 2)
+    def boundaries(self, reverses: Sequence[bool], resets: Tensor) -> Tensor:
+        """For each token and direction: whether a pass that goes that way starts it from the reset state."""
+        padded = functional.pad(resets, (0, 0, 0, 0, 0, 1))
+        return torch.stack([padded[reset_lag(each) :][: len(resets)] for each in reverses], 2)
 
     def marks(self, restarts: Tensor | None) -> Tensor | None:
         """As in `scan.MARKS`, from where a pass's state restarts."""

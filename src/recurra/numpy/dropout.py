@@ -11,31 +11,30 @@ from recurra.cpu.tokens import Tokens
 from recurra.descriptors.dropout import Draw, DropoutDescriptor
 from recurra.operators import arrays
 from recurra.runtime import machine
-from recurra.runtime.job import Job, Recording
-from recurra.runtime.memory import Array
-from recurra.runtime.openmp import default_team
+from recurra.runtime.call import PreparedCall
+from recurra.runtime.memory import Array, address
+from recurra.runtime.recording import Recording
 
 _WIDTH = 4096  # an array counts as one sequence, with this many of its values at each step
 
 
 @functools.lru_cache(256)
-def _job(size: int, rows: int, width: int, mask: int, dtype: str, threads: int) -> Job:
-    recording = Recording(threads)
-    result, source = (Tokens(recording.slot(name), width, dtype) for name in ("result", "source"))
-    count, rest = divmod(size, width)
+def _prepared(size: int, rows: int, width: int, mask: int, dtype: str, threads: int) -> PreparedCall:
+    recording, nbytes = Recording(threads), size * np.dtype(dtype).itemsize
+    source, result = (Tokens(recording.slot(name, nbytes, name == "y"), width, dtype) for name in "xy")
+    draw, (count, rest) = recording.slot("draw", 8 * kernels.DRAW_WORDS), divmod(size, width)
     for tokens, units in ((range(count), width), (range(count, count + 1), rest)):
         if tokens and units:
-            kernels.drop(recording, result, source, tokens, units, kind="dropout", mask=mask, batch=rows)
-    return recording.job()
+            kernels.drop(recording, result, source, tokens, units, draw=draw, mask=mask, rows=rows)
+    return PreparedCall(recording)
 
 
 def _masked(x: Array, draw: Draw | None, rows: int = 1, width: int = _WIDTH, mask: int = 0) -> Array:
     if draw is None:
         return x.copy()
-    job = _job(x.size, rows, width, mask, x.dtype.name, machine.get_num_threads())
-    both = {"source": np.ascontiguousarray(x), "result": np.empty(x.shape, x.dtype)}
-    job.run(default_team(), job.bind(kernels.slots({"dropout": draw}, x.itemsize), both))
-    return both["result"]
+    given = np.ascontiguousarray(x), np.empty(x.shape, x.dtype), kernels.table({"": draw}, x.itemsize)
+    _prepared(x.size, rows, width, mask, x.dtype.name, machine.get_num_threads()).run(*map(address, given))
+    return given[1]
 
 
 def stack_mask(draw: Draw, mask: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
-import numpy as np
-
+from recurra.cpu import dropout
+from recurra.cpu.rnn.stack import Stack, stack_for
 from recurra.descriptors import checks
 from recurra.descriptors.rnn import RNNDescriptor, from_fields, to_fields
 from recurra.formats import cudnn, keras, onnx, storage
@@ -16,17 +16,21 @@ from recurra.formats import weights as named_weights
 from recurra.formats.gates import refuse_extensions
 from recurra.formats.weights import Source
 from recurra.numpy.backward import Backward
-from recurra.numpy.call import Call
+from recurra.numpy.call import call_for, compile_kernels, named_inputs
 from recurra.numpy.stream import Stream
 from recurra.operators import arrays
-from recurra.operators.rnn.engine import Engine, Run, engine_for
-from recurra.operators.rnn.shortcut import shortcut_for
-from recurra.operators.rnn.snapshot import Snapshot
-from recurra.runtime import machine
-from recurra.runtime.memory import Array, address
-from recurra.runtime.openmp import default_team
+from recurra.operators.rnn.recurrence import Options, Recurrence
+from recurra.operators.rnn.weights import PackedWeights
+from recurra.runtime.memory import Array
 
-_SMALL_BATCH = 1 << 19  # numbers in the output, up to which a job keeps room for all the padding
+_PLAIN = Options(steps_outermost=True)
+
+
+def _options(batch_first: Any, all_states: Any) -> Options:
+    if batch_first is False and all_states is False:
+        return _PLAIN
+    form = "batch_first" if checks.flag("batch_first", batch_first) else "sequence"
+    return Options(form, checks.flag("all_states", all_states), steps_outermost=True)
 
 
 class RNN:
@@ -59,12 +63,8 @@ class RNN:
             else named_weights.select(weights, prefix)
         )
         self._weights = named_weights.checked(descriptor, found)
-        self._width = (descriptor.input_size,)
-        self._descriptor, self._rates, self._engine = (
-            descriptor,
-            descriptor.zoneout_rates,
-            engine_for(descriptor),
-        )
+        self._descriptor, self._rates = descriptor, descriptor.zoneout_rates
+        self._stack = stack_for(descriptor)
 
     @property
     def descriptor(self) -> RNNDescriptor:
@@ -93,17 +93,17 @@ class RNN:
         return type(self), (self.descriptor, self._weights)
 
     @functools.cached_property
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(self._engine.network, self.weights, default_team(), machine.get_num_threads())
+    def _packed(self) -> Array:
+        return PackedWeights(self._stack, self.weights).array
 
     @functools.cached_property
-    def _live_engine(self) -> Engine:
-        return engine_for(self.descriptor, live=True)
+    def _live_stack(self) -> Stack:
+        return stack_for(self.descriptor, live=True)
 
     def _follow_zoneout(self) -> None:
         """Its rates are part of the equations, and a DropoutDescriptor's can be changed."""
         if (rates := self.descriptor.zoneout_rates) != self._rates:
-            self._engine, self._live_engine = (engine_for(self.descriptor, live) for live in (False, True))
+            self._stack, self._live_stack = (stack_for(self.descriptor, live) for live in (False, True))
             self._rates = rates
 
     def __call__(
@@ -115,6 +115,7 @@ class RNN:
         batch_first: bool = False,
         all_states: bool = False,
         *,
+        mask: Any = None,
         reset_state: Any = None,
         **inputs: Any,
     ) -> tuple[Array, Any]:
@@ -127,52 +128,17 @@ class RNN:
             lengths: each row's number of steps. Outputs past it are zero.
             resets: booleans laid out like x. No state passes between step t - 1 and a marked step t.
             all_states: return each state after every step: [steps, layers * directions, batch, width].
+            mask: booleans laid out like x, in place of `lengths`. A row skips each step that is False: its
+                state passes over that step unchanged, and its output there is zero.
             reset_state: shaped like `state`; what a row restarts from after a reset, if not zero.
             inputs: those that the cell declares: laid out like x, with one number or one for each unit.
         """
         if self._rates:
             self._follow_zoneout()
-        is_plain = resets is None and reset_state is None and all_states is False and not inputs
-        if is_plain and (results := self._take_shortcut(x, state, lengths, batch_first)):
-            return results
-        call = Call(self._engine, x, state, lengths, resets, reset_state, batch_first, all_states, inputs)
-        y, final, _ = self._engine.forward(
-            call.inputs, self._snapshot.slots, Run(default_team(), machine.get_num_threads())
-        )
-        return call.sequence_out(y), call.states_out(final)
-
-    def _take_shortcut(self, x: Any, state: Any, lengths: Any, batch_first: Any) -> tuple[Array, Any] | None:
-        """The results, if every array is just as the kernels want it."""
-        engine, dtype, state_dtype = self._engine, self._engine.dtype, self._engine.state_dtype
-        if not arrays.is_plain(x, dtype) or x.shape[2:] != self._width or not x.size or engine.extras:
-            return None
-        if batch_first is not False:
-            if batch_first is not True:
-                return None
-            x = np.ascontiguousarray(x.swapaxes(0, 1))
-        addresses, is_padded = self._snapshot.addresses, False
-        if lengths is not None:
-            lengths = arrays.lengths(lengths, *x.shape[:2])
-            is_padded = min(lengths.tolist()) < len(x)
-        if is_padded:
-            if len(x) * x.shape[1] * engine.output_size > _SMALL_BATCH:
-                return None
-            addresses += (address(lengths),)
-        shortcut = shortcut_for(engine, *x.shape[:2], machine.get_num_threads(), False, False, is_padded)
-        initial = (
-            engine.zero_state(x.shape[1]) if state is None else state if type(state) is tuple else (state,)
-        )
-        if (
-            state is not None
-            and [arrays.is_plain(s, state_dtype) and s.shape for s in initial] != shortcut.state_shapes
-        ):
-            return None
-        y, final = (
-            np.empty(shortcut.output_shape, dtype),
-            [np.empty(shape, state_dtype) for shape in shortcut.state_shapes],
-        )
-        shortcut.run(address(x), address(y), [*map(address, (*initial, *final))], addresses)
-        return y.swapaxes(0, 1) if batch_first else y, final[0] if len(final) == 1 else tuple(final)
+        given = named_inputs(self._stack, x, state, lengths, mask, resets, reset_state, inputs)
+        given["packed"] = self._packed
+        y, *final = call_for(self._stack, given, _options(batch_first, all_states))(*given.values())
+        return y, final[0] if len(final) == 1 else tuple(final)
 
     def vjp(
         self,
@@ -183,6 +149,7 @@ class RNN:
         batch_first: bool = False,
         all_states: bool = False,
         *,
+        mask: Any = None,
         reset_state: Any = None,
         recompute: bool = False,
         **inputs: Any,
@@ -199,16 +166,24 @@ class RNN:
         if self.descriptor.quantized:
             raise ValueError("this layer is quantised, for inference; train the layer that it was made from")
         self._follow_zoneout()
-        engine, tape = self._live_engine, "recompute" if checks.flag("recompute", recompute) else "keep"
-        call = Call(engine, x, state, lengths, resets, reset_state, batch_first, all_states, inputs)
-        run = Run(default_team(), machine.get_num_threads(), tape, self.descriptor.reserve_masks())
-        backward = Backward(engine, self._weights, call, run)
-        return *backward.forward(), backward
+        stack, tape = self._live_stack, "recompute" if checks.flag("recompute", recompute) else "keep"
+        given = named_inputs(stack, x, state, lengths, mask, resets, reset_state, inputs)
+        # The caller may reuse its arrays before asking for gradients.
+        given = {name: each.copy("K") for name, each in given.items()} | self._weights
+        options = _options(batch_first, all_states)._replace(tape=tape)
+        if self.descriptor.dropouts:  # a call that is refused must not advance them
+            Recurrence(stack, {n: arrays.layout_of(a) for n, a in given.items()}, options).check_tables(given)
+            if draws := self.descriptor.reserve_masks():
+                given["draws"] = dropout.table(draws, stack.itemsize)
+                options = options._replace(masks=frozenset(draws))
+        call = call_for(stack, given, options)
+        y, *final, kept = call(*given.values())
+        return y, arrays.one_or_tuple(final), Backward(call.prepared, given, kept)
 
     def stream(self, batch: int = 1) -> Stream:
         """A stream of `batch` sequences, which start from zero states."""
         self._follow_zoneout()
-        return Stream(self._engine, self._snapshot, batch)
+        return Stream(self._stack, self._packed, batch)
 
     def prepare(self, batch: int = 1, training: bool = False) -> Self:
         """Compile every kernel now, so that no call has to; with `training`, those of `vjp` too.
@@ -216,12 +191,10 @@ class RNN:
         Only "persist_dynamic" needs `batch`.
         """
         batch = checks.integer("batch", batch, 1, 1 << 31)
-        _ = self._snapshot
-        self._engine.prepare(batch)
-        if training:
-            self._live_engine.prepare(
-                batch, frozenset(k for k, each in self.descriptor.dropouts.items() if each.p)
-            )
+        compile_kernels(self._stack, {"packed": self._packed}, batch, None)
+        if training and not self.descriptor.quantized:
+            kinds = frozenset(kind for kind, each in self.descriptor.dropouts.items() if each.p)
+            compile_kernels(self._live_stack, self._weights, batch, kinds)
         return self
 
     @classmethod

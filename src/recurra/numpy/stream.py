@@ -1,21 +1,17 @@
 """Feeding a network step by step, or chunk by chunk, with its state carried along."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from recurra.cpu.rnn.passes import Shape
+from recurra.cpu.rnn.stack import Stack
 from recurra.descriptors import checks
-from recurra.numpy.call import cell_inputs
+from recurra.numpy.call import call_for, named_inputs
 from recurra.operators import arrays
-from recurra.operators.rnn.batch import Batch
-from recurra.operators.rnn.engine import Engine, Inputs, Run
-from recurra.operators.rnn.snapshot import Snapshot
-from recurra.runtime import forks, machine
-from recurra.runtime.memory import Array, Block
-from recurra.runtime.openmp import default_team
-from recurra.runtime.pool import own_team
+from recurra.operators.rnn.recurrence import Options, check_input_names, check_input_shape
+from recurra.runtime import forks
+from recurra.runtime.machine import get_num_threads
+from recurra.runtime.memory import Array, address
 
 MAX_BATCH = 1 << 31
 
@@ -23,44 +19,43 @@ MAX_BATCH = 1 << 31
 class Stream:
     """Made by `RNN.stream`. Calls from several threads take turns."""
 
-    def __init__(self, engine: Engine, snapshot: Snapshot, batch: int) -> None:
-        d = engine.descriptor
+    def __init__(self, stack: Stack, packed: Array, batch: int) -> None:
+        d = stack.descriptor
         if d.bidirectional or d.reverse:
             field = "bidirectional" if d.bidirectional else "reverse"
             raise ValueError(
                 f"{field} is {getattr(d, field)!r}; expected False, as a stream cannot see ahead"
             )
         self.batch = checks.integer("batch", batch, 1, MAX_BATCH)
-        self._engine, self._snapshot, self._dtype = engine, snapshot, engine.dtype
+        self._stack, self._packed, self._dtype = stack, packed, stack.dtype
         self._step_shape = (self.batch, d.input_size)
         self._x = np.zeros(self._step_shape, self._dtype)
         self._y = np.zeros((self.batch, d.output_size), self._dtype)
-        self._extras = {
-            name: np.zeros((self.batch, d.hidden_size), engine.state_dtype) for name in engine.extras
-        }
+        self._inputs = {name: np.zeros((self.batch, d.hidden_size), stack.sum_type) for name in d.cell.inputs}
         # A step reads one set of states and writes the other, so one that is interrupted changes nothing.
-        self._states, self._current = (engine.zero_state(self.batch), engine.zero_state(self.batch)), 0
-        self._lock = forks.Lock()
-        self._prepare_step(machine.get_num_threads())
-
-    def _prepare_step(self, threads: int) -> None:
-        """Bind everything that a single step needs, so that a call only copies x in and y out."""
-        shape = Shape(1, self.batch, None, False, False, threads)
-        job = self._engine.job(shape, None)
-        self._engine.explain(job, shape)
-        own_team()
-        slots = []
-        for current in (0, 1):
-            bound = {"x": self._x, "y": self._y} | {f"input.{n}": each for n, each in self._extras.items()}
-            for name, states in (("initial", self._states[current]), ("final", self._states[1 - current])):
-                bound |= {f"{name}{index}": state for index, state in enumerate(states)}
-            slots.append(job.bind(self._snapshot.slots | {"calls": current}, bound))
-        self._job, self._slots, self._workspace, self._threads = (
-            job,
-            slots,
-            Block(job.workspace_bytes),
-            threads,
+        shapes = [(stack.cells, self.batch, width) for width in d.state_sizes]
+        self._states, self._current = (
+            [[np.zeros(shape, stack.sum_type) for shape in shapes] for _ in range(2)],
+            0,
         )
+        self._lock = forks.Lock()
+        self._bind_steps(get_num_threads())
+
+    def _given(self, x: Array, state: list[Array], inputs: dict[str, Any]) -> dict[str, Array]:
+        return named_inputs(self._stack, x, tuple(state), None, None, None, None, inputs) | {
+            "packed": self._packed
+        }
+
+    def _bind_steps(self, threads: int) -> None:
+        """Bind everything that a single step needs, so that a call only copies x in and y out."""
+        steps = []
+        for state, final in (self._states, self._states[::-1]):
+            given = self._given(
+                self._x[None], state, {name: each[None] for name, each in self._inputs.items()}
+            )
+            call = call_for(self._stack, given, Options()).prepared.call
+            steps.append(call.bind(*map(address, [*given.values(), self._y, *final])))
+        self._steps, self._threads = steps, threads
 
     def __call__(self, x: Any, out: Array | None = None, **inputs: Any) -> Array:
         """The output for a step, [batch, input], or for a chunk, [steps, batch, input].
@@ -71,46 +66,40 @@ class Stream:
             x = arrays.floats("x", x, self._dtype)
         if x.shape != self._step_shape:
             return self._chunk(x, out, inputs)
-        if inputs or self._extras:
-            inputs = cell_inputs(self._engine, inputs, x.shape[:1])
         if out is not None:
             self._check_out(out, self._y.shape)
         with self._lock:
-            if (threads := machine.get_num_threads()) != self._threads:
-                self._prepare_step(threads)
+            if (threads := get_num_threads()) != self._threads:
+                self._bind_steps(threads)
+            if inputs or self._inputs:
+                self._copy_in(inputs)
             self._x[...] = x
-            for name in inputs:
-                self._extras[name][...] = inputs[name]
-            self._job.run(own_team(), self._slots[self._current], self._workspace)
+            self._steps[self._current]()
             self._current ^= 1
             if out is None:
                 return self._y.copy()
             out[...] = self._y
             return out
 
-    def step_from(self, x: Array, state: Sequence[Array]) -> tuple[Array, tuple[Array, ...]]:
-        """For a front end that has this stream to itself: a step from the given states, and the new ones."""
-        homes = self._states[self._current]
-        for home, given in zip(homes, state, strict=True):
-            if given.shape != home.shape:
-                raise ValueError(f"a state has shape {given.shape}; expected {home.shape}")
-        for index, home in enumerate(homes):
-            home[...] = state[index]
-        return self(x), tuple(map(np.ndarray.copy, self._states[self._current]))
+    def _copy_in(self, inputs: dict[str, Any]) -> None:
+        check_input_names(self._stack.descriptor.cell.inputs, inputs)
+        for name, home in self._inputs.items():
+            values = arrays.floats(name, inputs[name], home.dtype)
+            check_input_shape(name, values.shape, home.shape)
+            home[...] = values.reshape(self.batch, -1)
 
-    def _chunk(self, x: Array, out: Array | None, given: dict[str, Any]) -> Array:
+    def _chunk(self, x: Array, out: Array | None, inputs: dict[str, Any]) -> Array:
         if x.shape[1:] != self._step_shape:
             rows, width = self._step_shape
             raise ValueError(f"x has shape {x.shape}; expected ({rows}, {width}) or (steps, {rows}, {width})")
         if out is not None:
             self._check_out(out, (len(x), *self._y.shape))
-        x, extras = arrays.floats("x", x, self._dtype), cell_inputs(self._engine, given, x.shape[:2])
         with self._lock:
-            inputs = Inputs(Batch(len(x), self.batch), x, self._states[self._current], extras=extras)
-            y, state, _ = self._engine.forward(
-                inputs, self._snapshot.slots, Run(default_team(), machine.get_num_threads())
-            )
-            self._replace_state(state)
+            given = self._given(x, self._states[self._current], inputs)
+            y, *final = call_for(self._stack, given, Options())(*given.values())
+            for home, new in zip(self._states[1 - self._current], final, strict=True):
+                home[...] = new
+            self._current ^= 1
         if out is None:
             return y
         out[...] = y
@@ -123,11 +112,6 @@ class Stream:
             )
         if not arrays.check_shape("out", out, shape).flags.writeable:
             raise ValueError("out is read-only; expected an array that can be written")
-
-    def _replace_state(self, state: list[Array]) -> None:
-        for home, new in zip(self._states[1 - self._current], state, strict=True):
-            home[...] = new
-        self._current ^= 1
 
     @property
     def state(self) -> Any:
@@ -148,11 +132,13 @@ class Stream:
         `state` holds those rows only: [layers, len(rows), width].
         """
         chosen = np.arange(self.batch) if rows is None else arrays.rows(rows, self.batch).reshape(-1)
-        shapes = [(len(home), len(chosen), home.shape[2]) for home in self._states[0]]
-        values = arrays.states("state", state, shapes, self._engine.state_dtype)
+        values = arrays.states("state", state, self._stack.state_count, self._stack.state_dtype)
+        for index, (value, home) in enumerate(zip(values, self._states[0], strict=False)):
+            label = f"state[{index}]" if len(values) > 1 else "state"
+            arrays.check_shape(label, value, (len(home), len(chosen), home.shape[2]))
         with self._lock:
             for index, home in enumerate(self._states[self._current]):
-                home[:, chosen] = 0 if values is None else values[index]
+                home[:, chosen] = values[index] if values else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(

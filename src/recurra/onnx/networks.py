@@ -1,18 +1,14 @@
 """Recurrent layers that are called as `recurra.RNN` is: with x, a tuple of states or None, and lengths."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from recurra.numpy.rnn import RNN
-from recurra.numpy.stream import Stream
 from recurra.runtime.memory import Array
 
 Network: TypeAlias = Callable[[Array, Any, Any], tuple[Array, Any]]
-
-_STREAMED_ROWS = 16  # with more, a call's own cost does not matter
 
 
 class _TwoWays:
@@ -28,29 +24,6 @@ class _TwoWays:
         return y, tuple(final) if final.ndim == 4 else final
 
 
-def _streaming(rnn: RNN) -> Network:
-    """A single step with given states goes through a stream, which has all its addresses bound."""
-    idle: dict[int, list[Stream]] = defaultdict(list)  # by batch size; pop and append are atomic
-
-    def call(x: Array, state: Any, lengths: Any) -> tuple[Array, Any]:
-        steps, batch, _ = x.shape
-        if steps != 1 or state is None or lengths is not None or not 0 < batch <= _STREAMED_ROWS:
-            return rnn(x, state, lengths)
-        streams = idle[batch]
-        try:
-            stream = streams.pop()
-        except IndexError:
-            stream = rnn.stream(batch)
-        y, final = stream.step_from(x[0], state)
-        streams.append(stream)
-        return y[None], final
-
-    return call
-
-
 def network_of(ways: Sequence[RNN]) -> Network:
     """For one layer, or for one in each direction."""
-    if len(ways) > 1:
-        return _TwoWays(ways)
-    descriptor = ways[0].descriptor
-    return ways[0] if descriptor.bidirectional or descriptor.reverse else _streaming(ways[0])
+    return _TwoWays(ways) if len(ways) > 1 else ways[0]

@@ -1,28 +1,50 @@
 """Checking and converting the arrays that users pass. Kernels trust whatever leaves this file."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from recurra.descriptors import checks
+from recurra.runtime.buffers import Layout
 from recurra.runtime.memory import Array
 
 _DENSE = 0x101  # NumPy's flags for C order and alignment
 
 
 def is_plain(value: Any, dtype: np.dtype[Any]) -> bool:
-    """Whether kernels can read it as it lies."""
+    """Whether it is an aligned array of `dtype` in C's order."""
     return type(value) is np.ndarray and value.dtype is dtype and value.flags.num & _DENSE == _DENSE
 
 
 def floats(name: str, value: Any, dtype: np.dtype[Any] | None = None) -> Array:
-    """Real numbers as an aligned array of `dtype`, or in their own type."""
-    if type(value) is np.ndarray and value.dtype is dtype and value.flags.aligned:
+    """Real numbers as an aligned array of `dtype`, or in their own type, without negative strides."""
+    if type(value) is np.ndarray and value.dtype is dtype and value.flags.num & _DENSE == _DENSE:
         return value
     array = checks.real_array(name, value)
-    with np.errstate(over="ignore"):  # what is too large becomes infinite, and saturates a gate
-        return np.require(array, dtype, "A")
+    if not array.flags.aligned or (dtype is not None and array.dtype != dtype):
+        with np.errstate(over="ignore"):  # what is too large becomes infinite, and saturates a gate
+            array = np.require(array, dtype, "A")
+    return array if min(array.strides, default=0) >= 0 else array.copy()
+
+
+def layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
+    """Of an array as `floats` gives it. An axis of one entry may have any stride, even a negative one."""
+    return Layout(shape, tuple([max(0, stride) // dtype.itemsize for stride in strides]), dtype.name)
+
+
+def layout_of(array: Array) -> Layout:
+    return layout(array.shape, array.strides, array.dtype)
+
+
+def allocator(layout: Layout) -> Callable[[], Array]:
+    """A function that returns a new, uninitialised array of a layout without gaps at each call."""
+    dtype = np.dtype(layout.dtype)
+    strides = tuple([stride * dtype.itemsize for stride in layout.strides])
+    if layout == Layout.dense(layout.shape, layout.dtype) or not layout.size:
+        return functools.partial(np.empty, layout.shape, dtype)
+    return lambda: np.ndarray(layout.shape, dtype, None, 0, strides)
 
 
 def working_type(array: Array) -> str:
@@ -43,54 +65,40 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str = 
     return array
 
 
-def states(
-    name: str, value: Any, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any]
-) -> list[Array] | None:
-    """One array for each state, from an array or, where the cell has several, a tuple of them."""
+def states(name: str, value: Any, count: int, dtype: np.dtype[Any]) -> list[Array]:
+    """One array for each of `count` states, from an array or a tuple of them; or none, from None."""
     if value is None:
-        return None
-    if len(shapes) == 1:
-        value = value if type(value) is tuple and len(value) == 1 else (value,)
-    elif not isinstance(value, (tuple, list)) or len(value) != len(shapes):
+        return []
+    if count == 1:
+        return [floats(name, value[0] if type(value) is tuple and len(value) == 1 else value, dtype)]
+    if not isinstance(value, (tuple, list)) or len(value) != count:
         found = (
             f"{len(value)} entries" if isinstance(value, (tuple, list)) else f"type {type(value).__name__}"
         )
-        raise TypeError(f"{name} has {found}; expected a tuple of {len(shapes)} arrays")
-    parts = [floats(name, part, dtype) for part in value]
-    for index, part in enumerate(parts):
-        if part.shape != shapes[index]:
-            label = f"{name}[{index}]" if len(shapes) > 1 else name
-            check_shape(label, part, shapes[index])
-    return parts
+        raise TypeError(f"{name} has {found}; expected a tuple of {count} arrays")
+    return [floats(name, part, dtype) for part in value]
 
 
 def one_or_tuple(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def lengths(value: Any, steps: int, rows: int) -> Array | None:
-    if value is None:
-        return None
-    array = check_shape("lengths", checks.as_array("lengths", value), (rows,), "one for each row")
+def integers(name: str, value: Any) -> Array:
+    """A dense int64 copy of whole numbers."""
+    array = checks.as_array(name, value)
     if array.dtype.kind not in "iuf":
-        raise TypeError(f"lengths has type {array.dtype}; expected integers")
-    if array.dtype.kind != "f" and min(values := array.tolist() or [0]) >= 0 and max(values) <= steps:
-        return array.astype(np.int64)  # lists check quicker
-    wrong = (array < 0) | (array > steps)
-    if array.dtype.kind == "f":
-        wrong |= array != np.round(array)
-    if np.count_nonzero(wrong):
-        row = int(wrong.argmax())
-        raise ValueError(f"lengths[{row}] is {array[row]}; expected an integer from 0 to {steps}")
-    return array.astype(np.int64)
+        raise TypeError(f"{name} has type {array.dtype}; expected integers")
+    if array.dtype.kind == "f" and (wrong := ~((array == np.round(array)) & (abs(array) < 2.0**62))).any():
+        raise ValueError(f"{name}[{wrong.argmax()}] is {array.flat[wrong.argmax()]}; expected an integer")
+    return array.astype(np.int64, order="C")
 
 
-def flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """Booleans, from booleans or from zeros and ones."""
-    array = check_shape(name, checks.as_array(name, value), shape)
+def flags(name: str, value: Any) -> Array:
+    """A dense boolean copy of booleans, or of zeros and ones."""
+    array = checks.as_array(name, value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has type {array.dtype}; expected booleans")
-    result = array.astype(bool)
+    result = array.astype(bool, order="C")
     if array.dtype.kind != "b" and (array != result).any():
         raise ValueError(f"{name} holds {array[array != result][0]}; expected booleans, or 0 and 1")
     return result

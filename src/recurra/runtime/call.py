@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from recurra.runtime import memory
 from recurra.runtime.openmp import default_team
-from recurra.runtime.pool import own_team
+from recurra.runtime.pool import Pool, own_team
 from recurra.runtime.program import PAUSED, Frame
 from recurra.runtime.recording import Recording
 
@@ -21,9 +21,13 @@ _small_workspaces: list[memory.Block] = []
 
 
 class PreparedCall:
-    """Runs a recording. It keeps nothing from run to run, so any number of threads can share it."""
+    """Runs a recording. It keeps nothing from run to run, so any number of threads can share it.
 
-    def __init__(self, recording: Recording) -> None:
+    `team` gives the pool whose threads should run it.
+    """
+
+    def __init__(self, recording: Recording, team: Callable[[], Pool] = default_team) -> None:
+        self._team, self._most_threads = team, recording.threads
         program, self.workspace_bytes, self.threads, self.cycles = recording.finish()
         self.slots, self.notes, self._kept = tuple(recording.slots), recording.notes, recording.kept
         self._program = array.array("q", program)
@@ -31,10 +35,11 @@ class PreparedCall:
         self._pack_frame = struct.Struct(f"{len(Frame) + len(self.slots)}Q").pack
         self._alone = own_team()  # it needs no workers for one thread, so it serves a forked child too
 
-    def run(self, *values: int) -> int:
+    def run(self, *values: int, stop: Callable[[], bool] | None = None) -> int:
         """Run with an address or a number for each slot. The caller keeps that memory alive.
 
-        Returns 0, or the number with which a kernel stopped the job.
+        Returns 0, or the number with which a kernel stopped the job. A long job pauses now and then, and
+        if `stop()` is true at that time, it ends there with PAUSED.
         """
         if _is_logging(logging.INFO):
             self.explain()
@@ -45,13 +50,13 @@ class PreparedCall:
             workspace = memory.Block(_SMALL_WORKSPACE)
         team, threads = self._alone, self.threads
         if threads > 1:
-            team = default_team().stand_in()
+            team = self._team().stand_in()
             threads = team.hire(threads, self.cycles)
         # No thread is inside the job while it is paused, so an interrupt here leaves nothing running.
         outcome = team.launch(
             self._pack_frame(0, workspace.address, self._address, threads, team.address, 0, *values)
         )
-        while outcome == PAUSED:
+        while outcome == PAUSED and not (stop and stop()):
             outcome = team.launch(
                 self._pack_frame(0, workspace.address, self._address, threads, team.address, 1, *values)
             )
@@ -67,7 +72,7 @@ class PreparedCall:
 
     def explain(self) -> None:
         if self.notes:
-            log.info("%d thread(s): %s", self.threads, "; ".join(self.notes))
+            log.info("%d of %d thread(s): %s", self.threads, self._most_threads, "; ".join(self.notes))
 
 
 Prepared = TypeVar("Prepared")

@@ -5,8 +5,8 @@ fills in, so adding bytes to an argument moves a pointer whether it is absolute 
 """
 
 import itertools
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from recurra.jit.compiler import Kernel
 from recurra.runtime import memory
@@ -41,6 +41,7 @@ class Routine(NamedTuple):
 
 
 Named: TypeAlias = Mapping[str, int | Routine]
+Option = TypeVar("Option")
 
 
 class Finished(NamedTuple):
@@ -111,6 +112,10 @@ class Recording:
         """The address of an array that the job keeps alive."""
         self.kept.append(values)
         return memory.address(values)
+
+    def choose(self, key: str, options: Sequence[Option]) -> Option:
+        """One of some plans that give the same bits, best guess first. `key` names the problem."""
+        return options[0]
 
     def tasks_for(self, cycles: float, most: int) -> int:
         """Into how many tasks to cut work that has no other constraint: a few for each thread that pays."""

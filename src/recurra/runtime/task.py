@@ -39,6 +39,12 @@ class Arguments:
             slot = (argument + (1 << (SLOT_SHIFT - 1))) >> SLOT_SHIFT
             return (self._frame.pointer_at(slot, I8) + (argument - (slot << SLOT_SHIFT))).cast(element)
 
+    def word(self, name: str) -> Value:
+        """The 64-bit number at the address that the argument gives, as it is when the kernel starts."""
+        pointer = self.pointer(name, I64)
+        with self._on_entry():
+            return pointer[0]
+
     def slot_value(self, name: str) -> Value:
         """A number that each run gives in the slot that the argument names."""
         argument = self.integer(name)

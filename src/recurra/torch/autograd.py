@@ -11,38 +11,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra.torch import bridge, cuda, lowering
-from recurra.torch.base import differentiate_slowly, needs_slow_backward, threads
-from recurra.torch.bridge import Spec, Tables
-from recurra.torch.networks import engine_of
+from recurra.cpu.rnn.tape import tape_layout
+from recurra.torch import cpu, cuda, lowering
+from recurra.torch.base import differentiate_slowly, needs_slow_backward
+from recurra.torch.spec import Spec, Tables, stack_of
 
 
-def bridge_for(x: Tensor) -> Any:
-    """The module with the `forward`, `backward` and `token_bytes` of x's device."""
-    return bridge if x.is_cpu else cuda
+def call_type(x: Tensor) -> Any:
+    """The `Call` of x's device."""
+    return cpu.Call if x.is_cpu else cuda.Call
 
 
 class Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, spec: Spec, tables: Tables, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, tape = bridge_for(tensors[0]).forward(spec, tensors, tables, taped=True)
-        ctx.save_for_backward(tape, *tables[:-1], *tensors)
-        ctx.spec, ctx.p, ctx.threads = spec, tables.p, threads()
+    def forward(ctx: Any, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        *results, tape = call.forward(tensors)
+        ctx.save_for_backward(tape, *call.tables[:-1], *tensors)  # autograd notices if a table is changed
+        ctx.call = call
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        tape, lengths, order, resets, seed, *tensors = ctx.saved_tensors
-        spec, tables, needed = ctx.spec, Tables(lengths, order, resets, seed, ctx.p), ctx.needs_input_grad[2:]
-        if needs_slow_backward(outputs):
-            return (
-                None,
-                None,
-                *differentiate_slowly(lambda *t: lowering.run(spec, t, tables), tensors, outputs, needed),
-            )
-        found = bridge_for(tensors[0]).backward(spec, tensors, tables, tape, outputs, needed, ctx.threads)
-        return None, None, *found
+        (tape, _, _, _, _, *tensors), call, needed = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[1:]
+        if not needs_slow_backward(outputs):
+            return None, *call.backward(tensors, tape, outputs, needed)
+        function = functools.partial(lowering.run, call.spec, call.tables)
+        return None, *differentiate_slowly(function, tensors, outputs, needed)
 
 
 def _tape_bytes(spec: Spec, x: Tensor, p: float) -> int:
@@ -50,10 +45,14 @@ def _tape_bytes(spec: Spec, x: Tensor, p: float) -> int:
 
     So it does for packed input on a GPU, whose tape has padding that no shape tells of.
     """
-    route = bridge_for(x)
-    if spec.recompute or (route is cuda and spec.form == "packed"):
+    if spec.recompute or (call_type(x) is cuda.Call and spec.form == "packed"):
         return 0
-    return x.numel() // x.shape[-1] * route.token_bytes(spec, x, p)
+    layout = tape_layout(stack_of(spec.network, x.dtype), frozenset(spec.rates(p)))
+    return x.numel() // x.shape[-1] * layout.token_bytes
+
+
+def _readable(spec: Spec, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return cpu.readable(tensors, len(spec.split(tensors)[-1]))
 
 
 # A graph of the compiler's would replay the seed and the lengths that it was captured with.
@@ -75,10 +74,10 @@ def recurrence(
 ) -> list[Tensor]:
     """The output, the states and the tape. `spec` is a Spec as JSON."""
     parsed, tables = Spec(*json.loads(spec)), Tables(lengths, order, resets, seed, p)
+    tensors = _readable(parsed, tensors)
     tape = tensors[0].new_zeros(_tape_bytes(parsed, tensors[0], p) * taped, dtype=torch.uint8)
-    results, _ = bridge_for(tensors[0]).forward(
-        parsed, tensors, tables, tape.numel() > 0, tape=tape if tape.numel() else None
-    )
+    call = call_type(tensors[0])(parsed, tensors, tables, tape.numel() > 0)
+    results = call.forward(tensors, tape)[:-1] if tape.numel() else call.forward(tensors)
     return [*(result.contiguous() for result in results), tape]
 
 
@@ -95,25 +94,25 @@ def _(
 ) -> list[Tensor]:
     parsed, x = Spec(*json.loads(spec)), tensors[0]
     state: list[Any]
-    engine, outer = engine_of(parsed.network, x.dtype), list(x.shape[:-1])
+    stack, outer = stack_of(parsed.network, x.dtype), list(x.shape[:-1])
     if parsed.form == "step":
         state = outer
     elif parsed.form == "packed" and parsed.all_states:
-        state = [*outer, engine.cells]
+        state = [*outer, stack.cells]
     elif parsed.form == "packed":
         known = order if order is not None else tensors[1][0] if parsed.states else None
         state = [
-            engine.cells,
+            stack.cells,
             torch.library.get_ctx().new_dynamic_size() if known is None else known.shape[0],
         ]
     else:
         steps, *rows = outer[::-1] if parsed.form == "batch_first" else outer
-        state = [*[steps] * parsed.all_states, engine.cells, *rows]
+        state = [*[steps] * parsed.all_states, stack.cells, *rows]
     return [
-        x.new_empty(*outer, engine.descriptor.output_size),
+        x.new_empty(*outer, stack.descriptor.output_size),
         *(
             x.new_empty(*state, width, dtype=torch.promote_types(x.dtype, torch.float32))
-            for width in engine.state_sizes
+            for width in stack.descriptor.state_sizes
         ),
         x.new_empty(_tape_bytes(parsed, x, p) * taped, dtype=torch.uint8),
     ]
@@ -134,13 +133,10 @@ def recurrence_backward(
 ) -> list[Tensor]:
     """The gradients of the `needed` tensors."""
     parsed, tables = Spec(*json.loads(spec)), Tables(lengths, order, resets, seed, p)
-    route = bridge_for(tensors[0])
-    kept = tape if tape.numel() else route.forward(parsed, tensors, tables, taped=True)[1]
-    return [
-        each.contiguous()
-        for each in route.backward(parsed, tensors, tables, kept, outputs, needed)
-        if each is not None
-    ]
+    tensors = _readable(parsed, tensors)
+    call = call_type(tensors[0])(parsed, tensors, tables, True)
+    kept = tape if tape.numel() else call.forward(tensors)[-1]
+    return [each.contiguous() for each in call.backward(tensors, kept, outputs, needed) if each is not None]
 
 
 @recurrence_backward.register_fake
@@ -157,8 +153,8 @@ def _differentiate(ctx: Any, outputs: Sequence[Tensor]) -> tuple[Any, ...]:
     tape, lengths, order, resets, seed, *tensors = ctx.saved_tensors
     tables, needed = Tables(lengths, order, resets, seed, ctx.p), list(ctx.needs_input_grad[0])
     if torch.is_grad_enabled():
-        spec = Spec(*json.loads(ctx.spec))
-        found = differentiate_slowly(lambda *t: lowering.run(spec, t, tables), tensors, outputs[:-1], needed)
+        function = functools.partial(lowering.run, Spec(*json.loads(ctx.spec)), tables)
+        found = differentiate_slowly(function, tensors, outputs[:-1], needed)
     else:
         computed = iter(recurrence_backward(tensors, *tables, ctx.spec, tape, list(outputs[:-1]), needed))
         found = [next(computed) if is_needed else None for is_needed in needed]

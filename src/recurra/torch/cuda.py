@@ -1,24 +1,22 @@
-"""Recurrent calls on CUDA tensors: what `bridge` is for the CPU."""
+"""Recurrent calls on CUDA tensors: what `recurra.torch.cpu` is for the CPU."""
 
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.cpu.rnn.tape import tape_layout
 from recurra.gpu import backward as gpu_backward
 from recurra.gpu import forward as gpu_forward
+from recurra.gpu import passes
 from recurra.gpu.dropout import Masks
 from recurra.gpu.launch import why_not_triton
-from recurra.gpu.passes import Call, tape_layout
-from recurra.operators.rnn.engine import Engine
-from recurra.torch import base, bridge
-from recurra.torch.bridge import Spec, Tables
-from recurra.torch.networks import descriptor_of, engine_of
-from recurra.torch.padding import Padding, checked_batch, shapes_of
+from recurra.torch import base, cpu
+from recurra.torch.padding import Padding
+from recurra.torch.spec import Spec, Tables, descriptor_of, stack_of
 
 DEVICE = "cuda"
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -69,11 +67,6 @@ def seed_device(x: Tensor) -> Any:
     return x.device if is_captured else "cpu"
 
 
-def token_bytes(spec: Spec, x: Tensor, p: float) -> int:
-    """Of a tape, for each step of each row, padding included."""
-    return tape_layout(engine_of(spec.network, x.dtype).network, frozenset(spec.rates(p)))[1]
-
-
 @contextlib.contextmanager
 def _running_on(x: Tensor) -> Iterator[None]:
     is_cast = torch.is_autocast_enabled(DEVICE)
@@ -84,82 +77,80 @@ def _running_on(x: Tensor) -> Iterator[None]:
         yield
 
 
-def _check(engine: Engine, spec: Spec, tensors: Sequence[Tensor], tables: Tables) -> None:
-    """What `Padding` leaves out."""
-    if tables.lengths is None and tables.resets is None and not spec.reset_states:
-        return
-    if tables.resets is not None and tables.resets.dtype is torch.bool:  # no need to wait for their values
-        tables = tables._replace(resets=np.broadcast_to(False, tables.resets.shape))  # type: ignore[arg-type]
-    checked_batch(engine, spec, shapes_of(tensors[: -len(engine.weight_shapes)]), tables)
+class Call:
+    """As `cpu.Call`. To recompute, the tape is empty."""
 
+    def __init__(self, spec: Spec, tensors: Sequence[Tensor], tables: Tables, taped: bool) -> None:
+        self.spec, self.tables, self._taped = spec, tables, taped
+        self._stack = stack_of(spec.network, tensors[0].dtype)
+        # Any booleans are right, so there is no need to wait for their values.
+        numbers = [None if each is None or each.dtype is torch.bool else each for each in tables[:3]]
+        if any(each is not None for each in numbers):
+            arrays = Tables(numbers[0], numbers[1], numbers[2], None, 0).arrays(spec)
+            Padding(self._stack, spec, tensors, tables).operator.check_tables(arrays)
 
-def _prepare(engine: Engine, spec: Spec, tensors: Sequence[Tensor], tables: Tables) -> tuple[Padding, Call]:
-    padding, seed = Padding(engine, spec, tensors, tables), tables.seed
-    x, initial, restart, inputs, weights = spec.split(tensors)
-    bridge.check_in_memory([weight.data_ptr() for weight in weights])
-    if seed is not None and seed.device != x.device:
-        seed = x.new_full((), int(seed), dtype=torch.int64)  # a copy would wait for the device
-    return padding, Call(
-        engine.network,
-        padding.sequence_in(x),
-        [*map(padding.state_in, initial)],
-        [*map(padding.state_in, restart)],
-        dict(zip(engine.extras, map(padding.column_in, inputs), strict=True)),
-        dict(zip(engine.weight_shapes, weights, strict=True)),
-        padding.live(),
-        padding.resets(),
-        Masks(spec.draws(tables.p, seed=0), seed),
-        spec.all_states,
-        torch.backends.cudnn.rnn.fp32_precision == "tf32",  # type: ignore[attr-defined]
-    )
+    def _arrange(self, tensors: Sequence[Tensor]) -> tuple[Padding, passes.Call]:
+        stack, spec, tables = self._stack, self.spec, self.tables
+        padding, seed = Padding(stack, spec, tensors, tables), tables.seed
+        x, initial, restart, inputs, weights = spec.split(tensors)
+        cpu.addresses_of(weights)
+        if seed is not None and seed.device != x.device:
+            seed = x.new_full((), int(seed), dtype=torch.int64)  # a copy would wait for the device
+        return padding, passes.Call(
+            stack,
+            padding.sequence_in(x),
+            [*map(padding.state_in, initial)],
+            [*map(padding.state_in, restart)],
+            dict(zip(stack.descriptor.cell.inputs, map(padding.column_in, inputs), strict=True)),
+            dict(zip(stack.weight_shapes, weights, strict=True)),
+            padding.live(),
+            padding.resets(),
+            Masks(spec.draws(tables.p, seed=0), seed),
+            spec.all_states,
+            torch.backends.cudnn.rnn.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        )
 
+    def _new_tape(self, call: passes.Call) -> Tensor:
+        token_bytes = tape_layout(self._stack, frozenset(call.masks.draws)).token_bytes
+        return call.x.new_empty(call.x.shape[:2].numel() * token_bytes, dtype=torch.uint8)
 
-def _new_tape(spec: Spec, call: Call, p: float) -> Tensor:
-    return call.x.new_empty(call.x.shape[:2].numel() * token_bytes(spec, call.x, p), dtype=torch.uint8)
+    def forward(self, tensors: Sequence[Tensor], tape: Tensor | None = None) -> list[Tensor]:
+        with _running_on(tensors[0]):
+            padding, call = self._arrange(tensors)
+            if self._taped and tape is None and not self.spec.recompute:
+                tape = self._new_tape(call)
+            results = padding.results_out(*gpu_forward.forward(call, tape))
+        results = [each.detach() for each in results]  # autograd forbids changing a view in place
+        return [*results, call.x.new_empty(0) if tape is None else tape] if self._taped else results
 
+    def backward(
+        self,
+        tensors: Sequence[Tensor],
+        tape: Tensor,
+        outputs: Sequence[Tensor | None],
+        needed: Sequence[bool],
+    ) -> list[Tensor | None]:
+        x, names = tensors[0], self.spec.names(self._stack)
+        wanted = {name for name, is_needed in zip(names, needed, strict=True) if is_needed}
+        with _running_on(x):
+            padding, call = self._arrange(tensors)
+            if self.spec.recompute:
+                gpu_forward.forward(call, tape := self._new_tape(call))
+            dy, *dstates = outputs
+            dy = x.new_zeros(*x.shape[:-1], self._stack.descriptor.output_size) if dy is None else dy
+            state_in = padding.every_in if self.spec.all_states else padding.state_in
+            given = [None if each is None else state_in(each) for each in dstates]
+            found = gpu_backward.backward(call, tape, padding.sequence_in(dy), given, wanted)
 
-def forward(
-    spec: Spec, tensors: Sequence[Tensor], tables: Tables, taped: bool, tape: Tensor | None = None
-) -> tuple[list[Tensor], Tensor | None]:
-    """As `bridge.forward`. To recompute, there is no tape."""
-    engine = engine_of(spec.network, tensors[0].dtype)
-    _check(engine, spec, tensors, tables)
-    with _running_on(tensors[0]):
-        padding, call = _prepare(engine, spec, tensors, tables)
-        if taped and tape is None and not spec.recompute:
-            tape = _new_tape(spec, call, tables.p)
-        results = padding.results_out(*gpu_forward.forward(call, tape))
-    return [each.detach() for each in results], tape  # autograd forbids changing a view in place
+            def as_given(name: str, tensor: Tensor) -> Tensor:
+                if (gradient := found.get(name)) is None:
+                    return torch.zeros_like(tensor)
+                if name.startswith("input."):
+                    gradient = gradient.sum_to_size(call.inputs[name.removeprefix("input.")].shape)
+                if name == "x" or name.startswith("input."):
+                    gradient = padding.sequence_out(gradient)
+                return gradient.reshape(tensor.shape).to(tensor.dtype)
 
-
-def backward(
-    spec: Spec, tensors: Sequence[Tensor], tables: Tables, tape: Tensor | None,
-    outputs: Sequence[Tensor | None], needed: Sequence[bool], thread_count: int | None = None,
-) -> list[Tensor | None]:  # fmt: skip
-    """As `bridge.backward`."""
-    engine, x = engine_of(spec.network, tensors[0].dtype), tensors[0]
-    wanted = {name for name, is_needed in zip(spec.names(engine), needed, strict=True) if is_needed}
-    with _running_on(x):
-        padding, call = _prepare(engine, spec, tensors, tables)
-        if tape is None:
-            gpu_forward.forward(call, tape := _new_tape(spec, call, tables.p))
-        dy, *dstates = outputs
-        dy = x.new_zeros(*x.shape[:-1], engine.descriptor.output_size) if dy is None else dy
-        state_in = padding.every_in if spec.all_states else padding.state_in
-        given = [None if each is None else state_in(each) for each in dstates]
-        found = gpu_backward.backward(call, tape, padding.sequence_in(dy), given, wanted)
-
-        results: list[Tensor | None] = [
-            padding.sequence_out(found.x) if found.x is not None and needed[0] else None
-        ]
-        for states, count in ((found.initial, spec.states), (found.restart, spec.reset_states)):
-            results += [*map(padding.state_out, states)] or [None] * count
-        for name, tensor in zip(engine.extras, spec.split(tensors)[3], strict=True):
-            whole = found.inputs.get(name)
-            summed = None if whole is None else whole.sum_to_size(call.inputs[name].shape)
-            results.append(None if summed is None else padding.sequence_out(summed).reshape(tensor.shape))
-        results += [found.weights.get(name) for name in engine.weight_shapes]
-        return [
-            None if not is_needed else torch.zeros_like(tensor) if result is None else result.to(tensor.dtype)
-            for result, tensor, is_needed in zip(results, tensors, needed, strict=True)
-        ]
+            return [
+                as_given(*each) if each[0] in wanted else None for each in zip(names, tensors, strict=True)
+            ]

@@ -1,27 +1,41 @@
 """What runs a recurrent module's call: kernels, our operator, ordinary operations, or torch.nn's forward."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from recurra.cpu.rnn.stack import stack_for
 from recurra.descriptors.checks import MAX_WIDTH
 from recurra.descriptors.rnn import MAX_LAYERS
-from recurra.operators.rnn.engine import engine_for
-from recurra.operators.rnn.snapshot import Snapshot
-from recurra.runtime.openmp import default_team
-from recurra.torch import base, bridge, cuda, lowering
-from recurra.torch.autograd import Recurrence, bridge_for, recurrence
-from recurra.torch.bridge import Packed, Spec, Tables
-from recurra.torch.networks import describe, descriptor_of
-from recurra.torch.shortcut import shortcut_for
+from recurra.operators.rnn.weights import PackedWeights
+from recurra.runtime.call import Signatures
+from recurra.torch import base, cpu, cuda, lowering
+from recurra.torch.autograd import Recurrence, call_type, recurrence
+from recurra.torch.kept import Kept
+from recurra.torch.spec import Spec, Tables, describe, descriptor_of
+from recurra.torch.tensors import to_array
 
 _AUTOCAST_WORK = 1 << 14  # tokens times units, below which casting the weights costs more than it saves
-# x; its states and inputs; the weights, or none if a snapshot stands for them; and the types in which
-# torch.nn returns the output, the first state and the others.
+# x; its states and inputs; the weights; and the types in which torch.nn returns the output, the first state
+# and the others.
 _Operands: TypeAlias = tuple[Any, list[Any], list[Tensor], list[Any]]
+_Runner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor] | None]  # from a call's tensors
+# `Function.apply` spends microseconds in looking for function transforms, which never get this far.
+_apply = super(torch.autograd.Function, Recurrence).apply
+
+
+class _Memory:
+    """What a module has prepared. Copies and pickles of this are None."""
+
+    def __init__(self) -> None:
+        self.calls = Signatures[tuple[Sequence[str], int, Callable[..., bool], _Runner]]()
+        self.packed: dict[tuple[str, torch.dtype], Kept[PackedWeights]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 @torch.compiler.assume_constant_result
@@ -49,7 +63,7 @@ class Dispatching(base.Accelerated):
     _draws_masks = False  # in training, apart from the dropout between layers
 
     def _fields(self) -> tuple[Any, ...]:
-        """As in `networks.Fields`."""
+        """As in `spec.Fields`."""
         raise NotImplementedError
 
     def _attributes(self, names: Sequence[str]) -> Sequence[str]:
@@ -74,37 +88,50 @@ class Dispatching(base.Accelerated):
                 return _outside_the_graph(super().forward, input, hx)
         return super().forward(input, hx)
 
+    def _memory(self) -> _Memory:
+        if not self._kept:
+            vars(self)["_kept"] = _Memory()
+        return self._kept
+
     def pack(self) -> None:
-        """`packed` maps types to snapshots: the weights' own first, and any that autocast asks for."""
-        if self._frozen:
-            weights = self._weights(describe(self._options, *self._fields())[1])
-            packed = {} if base.without_kernel(*weights) else {weights[0].dtype: self._snapshot(weights)}
-            self._frozen.packed = packed
-
-    def _snapshot(self, weights: list[Tensor]) -> Packed:
-        assert self._frozen
         network, names = describe(self._options, *self._fields())
-        descriptor = descriptor_of(network, weights[0].dtype)
-        engine = engine_for(
-            descriptor.replace(allow_tf32=self._frozen.allow_tf32, quantized=self._frozen.quantized)
-        )
-        bridge.check_weights(engine, weights)
-        arrays = {name: base.to_array(each.contiguous()) for name, each in zip(names, weights, strict=True)}
-        return Packed(engine, Snapshot(engine.network, arrays, default_team(), base.threads()))
+        if self._frozen and not base.without_kernel(*(weights := self._weights(names))):
+            self._pack(network, weights, weights[0].dtype)
 
-    def _take_shortcut(self, form: str, x: Any, hx: Any) -> list[Tensor] | None:
-        if not base.is_ordinary() or type(x) is not Tensor or not x.is_cpu:
+    def _pack(self, network: str, weights: Sequence[Tensor], dtype: torch.dtype) -> Kept[PackedWeights]:
+        """For inputs of `dtype`, which under autocast is not the weights'."""
+        assert self._frozen
+        fields = {"allow_tf32": self._frozen.allow_tf32, "quantized": self._frozen.quantized}
+        stack = stack_for(descriptor_of(network, dtype).replace(**fields))
+
+        def pack() -> PackedWeights:
+            arrays = [to_array(each.detach().to(dtype)) for each in weights]
+            return PackedWeights(stack, dict(zip(stack.weight_shapes, arrays, strict=True)), base.threads())
+
+        kept = self._memory().packed[network, dtype] = Kept(weights, pack, may_sample=True)
+        self._memory().calls.clear()
+        return kept
+
+    def _signature(self, form: str, x: Tensor, hx: Any) -> tuple[Any, ...]:
+        """All that decides a plain call, apart from the forms of its tensors."""
+        return (
+            form, x.shape, hx is None, self._fields(), self.recompute, self._draws_masks and self.training,
+            torch.is_grad_enabled(), torch.get_num_threads(),
+        )  # fmt: skip
+
+    def _repeat(self, form: str, x: Any, hx: Any) -> Sequence[Tensor] | None:
+        """The output and the states, if `_compute` has had a plain call just like this one."""
+        if not base.is_ordinary() or type(x) is not Tensor or not (memory := self._kept):
             return None
-        frozen, dtype, engine, addresses = self._frozen, x.dtype, None, ()
-        if frozen:
-            if next(iter(frozen.packed or ()), None) is not dtype:
-                return None
-            engine, snapshot = frozen.packed[dtype]
-            addresses = snapshot.addresses
-        elif self._is_training() or (self._draws_masks and self.training):
+        if not (known := memory.calls.get(self._signature(form, x, hx))):
             return None
-        shortcut = shortcut_for(self._options, self._fields(), form, x.shape, dtype, base.threads(), engine)
-        return shortcut(x, hx, self._parameters, addresses) if shortcut else None
+        names, count, accepts, run = known
+        state = () if hx is None else hx if type(hx) is tuple else (hx,)
+        tensors = x, *state, *map(self._parameters.get, names)
+        try:
+            return run(tensors) if len(state) == count and accepts(*tensors) else None
+        except ValueError:  # a storage has been freed
+            return None
 
     def _is_training(self) -> bool:
         return torch.is_grad_enabled() and any(
@@ -123,23 +150,25 @@ class Dispatching(base.Accelerated):
         is_extended = self._extends_cell or all_states or tables.resets is not None or bool(restart)
         is_extended = is_extended or (tables.lengths is not None and form != "packed")
         is_special = base.is_recorded() or base.is_transformed() or base.is_tracing()
-        snapshots = None if is_special else self._snapshots()
-        (x, others, weights, types), reason = self._operands(
-            spec, x, [*state, *restart, *inputs], names, snapshots, is_extended
+        is_packed = bool(self._frozen) and not is_special
+        (given, others, weights, types), reason = self._operands(
+            spec, x, [*state, *restart, *inputs], self._weights(names), is_packed, is_extended
         )
         reason = "it is being exported" if is_special and base.is_exported() else reason
         if reason and not is_extended:
             self.fall_back(reason)
             return None
-        if _is_narrow(x):  # below here, states are in the type of sums
-            others = [each.float() if _is_narrow(each) else each for each in others]
+        tensors = [given, *others, *weights]
+        results: Sequence[Tensor]
         try:
             if reason or (is_special and base.is_transformed()):
                 self.fall_back(reason or "it is under a function transform")
-                results = lowering.run(spec, [x, *others, *(weights or self._weights(names))], tables)
+                results = lowering.run(spec, tables, *tensors)
             else:
-                packed = snapshots[x.dtype] if snapshots and not weights else None
-                results = self._on_kernels(spec, [x, *others, *weights], tables, packed)
+                if tables.p or spec.regularises:
+                    seed = torch.randint(1 << 62, (), device=cuda.seed_device(given))
+                    tables = Tables(tables.lengths, tables.order, tables.resets, seed, tables.p)
+                results = self._on_kernels(spec, tensors, tables, types[0] is types[2] is given.dtype, hx)
         except (TypeError, ValueError) as error:
             if is_extended:
                 raise
@@ -150,66 +179,80 @@ class Dispatching(base.Accelerated):
             each if each.dtype is kind else each.to(kind) for each, kind in zip(results, wanted, strict=True)
         ]
 
-    def _snapshots(self) -> Any:
-        if self._frozen and self._frozen.packed is None:
-            self.pack()
-        return self._frozen and self._frozen.packed
-
     def _operands(
-        self, spec: Spec, x: Any, others: list[Any], names: Sequence[str], snapshots: Any, is_extended: bool
+        self, spec: Spec, x: Any, others: list[Any], weights: list[Any], is_packed: bool, is_extended: bool
     ) -> tuple[_Operands, str]:
         """Also why no kernel takes them, or nothing."""
-        dtype, autocasts = getattr(x, "dtype", None), torch.is_autocast_enabled("cpu")
-        has_snapshot = snapshots and dtype is next(iter(snapshots)) and not autocasts
-        weights, types = [] if has_snapshot else self._weights(names), [dtype] * 3
-        if autocasts and not base.without_kernel(*weights) and isinstance(x, Tensor):
-            x, others, weights, types = self._autocast(spec.form, x, others, weights, snapshots)
-            reason = base.without_kernel(x, *weights) or (base.without_kernel(*others) if others else "")
+        types = [getattr(x, "dtype", None)] * 3
+        if torch.is_autocast_enabled("cpu") and not base.without_kernel(*weights) and isinstance(x, Tensor):
+            x, others, types = self._autocast(spec.form, x, others, weights[0].dtype)
+            is_cast = x.is_floating_point() and torch.float64 not in (x.dtype, weights[0].dtype)
+            weights = [each.to(x.dtype) for each in weights] if is_cast and not is_packed else weights
+            reason = base.without_kernel(x, *[] if is_cast else weights)
+            reason = reason or (base.without_kernel(*others) if others else "")
         else:
             reason = base.without_kernel(x, *others, *weights)
         if reason and isinstance(x, Tensor) and x.device.type == cuda.DEVICE:
             reason = cuda.against(spec.network, is_extended, x.device)
             if not reason:
-                x, others, weights = cuda.autocast(x, others, weights or self._weights(names))
+                x, others, weights = cuda.autocast(x, others, weights)
                 reason, types = cuda.without_kernel(x, others, weights), [x.dtype] * 3
+                others = [each.float() if _is_narrow(each) else each for each in others]
         return (x, others, weights, types), reason
 
     def _on_kernels(
-        self, spec: Spec, tensors: list[Tensor], tables: Tables, packed: Packed | None
-    ) -> list[Tensor]:
-        if packed:
-            return base.without_gradient(
-                lambda: bridge.forward(spec, tensors, tables, False, packed)[0], tensors
-            )
-        if tables.p or spec.regularises:
-            seed = torch.randint(1 << 62, (), device=cuda.seed_device(tensors[0]))
-            tables = Tables(tables.lengths, tables.order, tables.resets, seed, tables.p)
-        taped = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+        self, spec: Spec, given: list[Tensor], tables: Tables, keeps_type: bool, hx: Any
+    ) -> Sequence[Tensor]:
+        """With `keeps_type`, the states may be returned in x's type."""
+        x, weights = given[0], len(spec.split(given)[-1])
+        taped = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])
         if base.is_recorded():
-            return list(recurrence(tensors, *tables, _as_json(*spec), taped)[:-1])
-        if not taped:
-            return bridge_for(tensors[0]).forward(spec, tensors, tables, taped=False)[0]
-        if self._frozen:  # on a GPU, where it has no snapshot
-            return base.without_gradient(lambda: self._on_kernels(spec, tensors, tables, None), tensors)
-        return list(Recurrence.apply(spec, tables, *tensors))
+            return recurrence(given, *tables, _as_json(*spec), taped)[:-1]
+        if taped and self._frozen:
+            return base.without_gradient(
+                lambda: [*self._on_kernels(spec, given, tables, keeps_type, hx)], given
+            )
+        spec, call, tensors = spec._replace(eager=True, narrow_states=keeps_type), call_type(x), given
+        run: _Runner
+        results: Any
+        if self._frozen and call is cpu.Call:
+            tensors = [*cpu.readable(given[:-weights], 0), *given[-weights:]]
+            run, results = self._on_packed_weights(spec, tensors, tables, weights)
+        else:
+            tensors = cpu.readable(given, weights)
+            prepared = call(spec, tensors, tables, taped)
+            run = (lambda tensors: _apply(prepared, *tensors)) if taped else prepared.forward
+            results = run(tensors)
+        is_plain = tables.lengths is tables.resets is tables.seed is None
+        if is_plain and call is cpu.Call and not (spec.all_states or spec.inputs) and base.is_ordinary():
+            names = self._attributes(describe(self._options, *self._fields())[1])
+            known = names, spec.states, cpu.guard(tensors), run
+            self._memory().calls.keep(self._signature(spec.form, x, hx), known)
+        return results
+
+    def _on_packed_weights(
+        self, spec: Spec, tensors: list[Tensor], tables: Tables, count: int
+    ) -> tuple[_Runner, list[Tensor] | None]:
+        """A runner, which gives None once the weights have changed, and this call's results."""
+        if kept := self._memory().packed.get((spec.network, tensors[0].dtype)):
+            call = cpu.Call(spec, tensors, tables, False, kept)
+            if results := call.forward_packed(tensors):
+                return call.forward_packed, results
+        call = cpu.Call(
+            spec, tensors, tables, False, self._pack(spec.network, tensors[-count:], tensors[0].dtype)
+        )
+        return call.forward_packed, call.forward_packed(tensors, checks=False)
 
     def _autocast(
-        self, form: str, x: Tensor, others: list[Any], weights: list[Tensor], snapshots: Any
-    ) -> _Operands:
+        self, form: str, x: Tensor, others: list[Any], weight_type: torch.dtype
+    ) -> tuple[Tensor, list[Any], list[Any]]:
         """Short calls stay in float32. States are rounded only as they are returned."""
-        if not x.is_floating_point() or torch.float64 in (x.dtype, weights[0].dtype):
-            return x, others, weights, [x.dtype] * 3
+        if not x.is_floating_point() or torch.float64 in (x.dtype, weight_type):
+            return x, others, [x.dtype] * 3
         (mode, _, hidden, *_, projected), low = self._fields(), torch.get_autocast_dtype("cpu")
         is_fused = mode == "LSTM" and form not in ("packed", "step") and not projected
         carried = low if is_fused else torch.promote_types(low, getattr([x, *others][-1], "dtype", low))
         output = low if projected or mode.startswith("RNN") else carried
         is_long = x.numel() // self.input_size * hidden >= _AUTOCAST_WORK  # type: ignore[operator]
-        working = low if is_long else weights[0].dtype
-        if not snapshots:
-            weights = [each.to(working) for each in weights]
-        else:
-            if working not in snapshots:
-                snapshots[working] = self._snapshot([each.to(working) for each in weights])
-            weights = []
         others = [each.float() if _is_narrow(each) else each for each in others]
-        return x.to(working), others, weights, [output, output, carried]
+        return x.to(low if is_long else weight_type), others, [output, output, carried]

@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from recurra.cells.graph import FUNCTIONS, OPERATORS, Node, in_order
+from recurra.cpu.rnn.stack import Stack
 from recurra.descriptors.dropout import Draw
-from recurra.descriptors.rnn import BIAS_OF, weight_name
+from recurra.descriptors.rnn import BIAS_OF, reset_lag, weight_name
 from recurra.numpy.dropout import stack_mask
 from recurra.operators.rnn import walk
-from recurra.operators.rnn.engine import Engine
-from recurra.torch.bridge import Spec, Tables
-from recurra.torch.networks import engine_of
 from recurra.torch.padding import Padding
+from recurra.torch.spec import Spec, Tables, stack_of
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
@@ -69,13 +68,15 @@ class _Backend:
     """Works on padded [steps, rows, width] tensors. `live` and `resets` are [steps, rows, 1]."""
 
     def __init__(
-        self, engine: Engine, weights: Sequence[Tensor], initial: Sequence[Tensor], restart: Sequence[Tensor],
+        self, stack: Stack, weights: Sequence[Tensor], initial: Sequence[Tensor], restart: Sequence[Tensor],
         inputs: Sequence[Tensor], live: Tensor, resets: Tensor,
         rates: Mapping[str, float], draws: Mapping[str, Draw],
     ) -> None:  # fmt: skip
-        self.engine, self.weights = engine, dict(zip(engine.weight_shapes, weights, strict=True))
+        self.stack, self.weights = stack, dict(zip(stack.weight_shapes, weights, strict=True))
         self.initial, self.restart, self.live, self.rates, self.draws = initial, restart, live, rates, draws
-        self.inputs = {f"input.{name}": each for name, each in zip(engine.extras, inputs, strict=True)}
+        self.inputs = {
+            f"input.{name}": each for name, each in zip(stack.descriptor.cell.inputs, inputs, strict=True)
+        }
         self.resets = torch.cat([resets & live, torch.zeros_like(live[:1])])
         self.final: list[list[Tensor]] = []
         self.every: list[list[Tensor]] = []
@@ -84,16 +85,15 @@ class _Backend:
         """A [steps, rows, width] mask: with a seed, that of the kernels."""
         if kind not in self.draws:
             return functional.dropout(like.new_ones(shape), self.rates[kind])
-        return torch.from_numpy(
-            stack_mask(self.draws[kind], number, tuple(shape), self.engine.state_dtype)
-        ).to(like)
+        mask = stack_mask(self.draws[kind], number, tuple(shape), self.stack.state_dtype)
+        return torch.tensor(mask, dtype=like.dtype, device=like.device)
 
-    def recur(self, layer: int, direction: int, x: Tensor) -> Tensor:
-        network, cell, widths = self.engine.network, len(self.final), self.engine.state_sizes
-        fixed = {name: self.weights[weight_name(name, layer, direction)] for name in network.shapes[layer]}
+    def _direction(self, layer: int, direction: int, x: Tensor) -> Tensor:
+        stack, cell, widths = self.stack, len(self.final), self.stack.descriptor.state_sizes
+        fixed = {name: self.weights[weight_name(name, layer, direction)] for name in stack.shapes[layer]}
         by_step = {name: torch.where(self.live, each, 0) for name, each in {"x": x, **self.inputs}.items()}
         if "weight_dropout" in self.rates:
-            rows, columns = network.shapes[layer]["weight_hh"]
+            rows, columns = stack.shapes[layer]["weight_hh"]
             fixed["weight_hh"] = (
                 fixed["weight_hh"] * self.factors("weight_dropout", cell, (rows, 1, columns), x)[:, 0]
             )
@@ -104,15 +104,13 @@ class _Backend:
         for index, width in enumerate(widths):
             if (kind := f"zoneout{index}") in self.rates:
                 by_step[kind] = self.factors(kind, cell, (*x.shape[:2], width), x)
-        roots, reverse = (
-            network.states(layer, frozenset(self.rates)),
-            self.engine.descriptor.runs_in_reverse(direction),
-        )
+        roots = stack.states(layer, frozenset(self.rates))
+        reverse = stack.descriptor.runs_in_reverse(layer, direction)
         nodes, state, after = in_order(roots), [each[cell] for each in self.initial], []
         steps = zip(*(each.unbind() for each in by_step.values()), strict=True)
         for time, step in list(enumerate(steps))[:: -1 if reverse else 1]:
             state = [
-                torch.where(self.resets[time + reverse], r[cell], s)
+                torch.where(self.resets[time + reset_lag(reverse)], r[cell], s)
                 for r, s in zip(self.restart, state, strict=True)
             ]
             # A row that has ended is cut off, so that no NaN comes back from a step that it does not take.
@@ -127,37 +125,33 @@ class _Backend:
         self.every.append([torch.where(self.live, torch.stack(each), 0) for each in in_time])
         return self.every[-1][0]
 
-    def concatenate(self, layer: int, outputs: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(outputs), -1)
+    def layer(self, layer: int, x: Tensor) -> Tensor:
+        d = self.stack.descriptor
+        halves = [self._direction(layer, direction, x) for direction in range(d.directions)]
+        return halves[0] + halves[1] if d.bidirectional == "sum" else torch.cat(halves, -1)
 
-    def add(self, layer: int, outputs: Sequence[Tensor]) -> Tensor:
-        return outputs[0] + outputs[1]
-
-    def drop(self, layer: int, y: Tensor) -> Tensor:
-        return y * self.factors("dropout", layer, y.shape, y)
-
-    def drop_input(self, layer: int, x: Tensor) -> Tensor:
-        return x * self.factors("input_dropout", layer, (1, *x.shape[1:]), x)
+    def drop(self, layer: int, kind: str, number: int, x: Tensor) -> Tensor:
+        return x * self.factors(kind, number, (1 if kind == "input_dropout" else len(x), *x.shape[1:]), x)
 
 
-def run(spec: Spec, tensors: Sequence[Tensor], tables: Tables) -> list[Tensor]:
-    """What `bridge.forward` gives. With a seed, dropout has the kernels' masks."""
+def run(spec: Spec, tables: Tables, *tensors: Tensor) -> list[Tensor]:
+    """The output and the states. With a seed, dropout has the kernels' masks."""
     dtype = tensors[0].dtype
     if tensors[0].is_floating_point():
-        tensors = [each.float() if each.element_size() < 4 else each for each in tensors]
+        tensors = tuple(each.float() if each.element_size() < 4 else each for each in tensors)
     x, initial, restart, inputs, weights = spec.split(tensors)
-    engine = engine_of(spec.network, x.dtype)
-    padding, rates = Padding(engine, spec, tensors, tables), spec.rates(tables.p)
-    shapes = [(engine.cells, padding.rows, width) for width in engine.state_sizes]
+    stack = stack_of(spec.network, x.dtype)
+    padding, rates = Padding(stack, spec, tensors, tables), spec.rates(tables.p)
+    shapes = [(stack.cells, padding.rows, width) for width in stack.descriptor.state_sizes]
 
     def states_in(given: Sequence[Tensor]) -> list[Tensor]:
         return [given[i].reshape(shape) if given else x.new_zeros(shape) for i, shape in enumerate(shapes)]
 
     live, resets = padding.live(), padding.resets()
     live = padding.all_live() if live is None else live
-    shape = padding.steps, padding.rows, engine.descriptor.hidden_size
+    shape = padding.steps, padding.rows, stack.descriptor.hidden_size
     backend = _Backend(
-        engine,
+        stack,
         weights,
         states_in(initial),
         states_in(restart),
@@ -167,6 +161,6 @@ def run(spec: Spec, tensors: Sequence[Tensor], tables: Tables) -> list[Tensor]:
         rates,
         tables.draws(spec),
     )
-    y = walk.forward(engine.descriptor, backend, padding.sequence_in(x), rates).to(dtype)
+    y = walk.forward(stack.descriptor, backend, padding.sequence_in(x), rates).to(dtype)
     kept, axis = (backend.every, 1) if spec.all_states else (backend.final, 0)
     return padding.results_out(y, [torch.stack(each, axis) for each in zip(*kept, strict=True)])

@@ -10,11 +10,33 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra.descriptors.dropout import DropoutDescriptor
 from recurra.descriptors.rnn import MODES, RNNDescriptor
-from recurra.numpy.call import check_input_names
+from recurra.operators import arrays
+from recurra.operators.rnn.recurrence import check_input_names
 from recurra.torch import base
-from recurra.torch.bridge import NO_TABLES, Tables
 from recurra.torch.dispatch import Dispatching
-from recurra.torch.networks import CELL_OPTIONS, REGULARISERS, describe, descriptor_of, with_rates
+from recurra.torch.spec import (
+    CELL_OPTIONS,
+    NO_TABLES,
+    REGULARISERS,
+    Tables,
+    describe,
+    descriptor_of,
+    with_rates,
+)
+
+
+def _lengths_or_mask(lengths: Any, mask: Any) -> Any:
+    """The two share a place among the tables, where their types tell them apart."""
+    if lengths is not None and mask is not None:
+        raise ValueError("lengths and mask are both given; expected one of them")
+    if mask is not None:
+        is_boolean = isinstance(mask, torch.Tensor) and mask.dtype is torch.bool
+        if is_boolean or base.is_recorded() or base.is_transformed() or base.is_tracing():
+            return torch.as_tensor(mask).bool()
+        return torch.tensor(arrays.flags("mask", mask))
+    if lengths is not None and (lengths := torch.as_tensor(lengths)).dtype is torch.bool:
+        raise TypeError("lengths has type torch.bool; expected integers, or mask= in its place")
+    return lengths
 
 
 def _check_rates(keywords: dict[str, Any]) -> None:
@@ -95,6 +117,7 @@ class _Sequences(Dispatching):
         hx: Any = None,
         *,
         lengths: Any = None,
+        mask: Any = None,
         resets: Any = None,
         reset_state: Any = None,
         all_states: bool = False,
@@ -103,25 +126,22 @@ class _Sequences(Dispatching):
         """torch.nn's forward. The keywords are those of `recurra.RNN`; see docs/pytorch.md."""
         x, form, order = input, "batch_first" if self.batch_first else "sequence", None
         p = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
-        is_plain = (
-            lengths is None and resets is None and reset_state is None and not (all_states or p or inputs)
-        )
-        if is_plain and (results := self._take_shortcut(form, x, hx)):
+        has_tables = lengths is not None or mask is not None or resets is not None
+        is_plain = not (has_tables or reset_state is not None or all_states or p or inputs)
+        if is_plain and (results := self._repeat(form, x, hx)):
             return results[0], results[1] if len(results) == 2 else tuple(results[1:])
         if isinstance(input, torch.fx.Proxy):
-            extras = {
-                "lengths": lengths,
-                "resets": resets,
-                "reset_state": reset_state,
-                "all_states": all_states,
-            }
-            return self.as_fx_node(input, hx, **({} if is_plain else extras | inputs))
+            inputs |= {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
+            return self.as_fx_node(input, hx, **({} if is_plain else inputs | {"all_states": all_states}))
+        if mask is not None and "mask" in self._cell_inputs:  # the cell has taken that name
+            inputs["mask"], mask = mask, None
+        lengths = _lengths_or_mask(lengths, mask)
         if isinstance(input, PackedSequence):
             if lengths is not None:
-                raise ValueError("lengths is given; expected None, as a PackedSequence has its own")
+                raise ValueError("lengths or mask is given; expected None, as a PackedSequence has its own")
             x, form, lengths, order = input.data, "packed", input.batch_sizes, input.sorted_indices
             resets = resets.data if isinstance(resets, PackedSequence) else resets
-        lengths, resets = (None if table is None else torch.as_tensor(table) for table in (lengths, resets))
+        resets = None if resets is None else torch.as_tensor(resets)
         given = self._in_order(inputs, x) if inputs or self._cell_inputs else ()
         results = self._compute(
             form, x, hx, Tables(lengths, order, resets, None, p), reset_state, all_states, given
@@ -171,7 +191,7 @@ class _Step(_Extended, nn.RNNCellBase):
             return super().forward(input, hx)
         is_known = self._mode or self.nonlinearity in ("tanh", "relu")  # torch.nn checks this only now
         results = is_known and (
-            self._take_shortcut("step", input, hx) or self._compute("step", input, hx, NO_TABLES)
+            self._repeat("step", input, hx) or self._compute("step", input, hx, NO_TABLES)
         )
         if not results:
             return super().forward(input, hx)

@@ -4,7 +4,7 @@ from recurra.cpu.matmul import narrowing
 from recurra.cpu.matmul.multiply import Rows, even_pieces, multiply_by
 from recurra.cpu.matmul.panels import Panels
 from recurra.cpu.matmul.tile import Sums, tile, tile_rows
-from recurra.cpu.tokens import Tokens, over_tokens, share_of_tokens, token_row
+from recurra.cpu.tokens import Span, Tokens, over_tokens, share_of_tokens, span_of_tokens, token_row
 from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, cases, loop, when, whole_or_part
@@ -13,8 +13,9 @@ from recurra.jit.shuffles import concatenate
 from recurra.jit.storage import ITEMSIZES
 from recurra.jit.system import prefetch
 from recurra.jit.values import FLOATS, I8, Index, Pointer, Value, constant, minimum, target
-from recurra.runtime.job import Recording, Task
 from recurra.runtime.memory import round_up
+from recurra.runtime.recording import Recording
+from recurra.runtime.task import Task
 
 _TOKEN_BLOCK = 256
 _COLUMN_BLOCK_BYTES = 1024  # so that a packed block stays in the second-level cache
@@ -48,7 +49,7 @@ def outer_products(signature: Signature, left_type: str, right_type: str, dot: D
     )
     strip = task.pointer("scratch", element) + task.thread * task.integer("scratch_size")
     panels = strip + _TOKEN_BLOCK * _STRIP
-    first = task.integer("first")
+    first, end = span_of_tokens(task)
 
     def panel(column: Value) -> Pointer:
         return panels + (column - first_column) * _TOKEN_BLOCK
@@ -73,7 +74,7 @@ def outer_products(signature: Signature, left_type: str, right_type: str, dot: D
             step=dot.step,
         )
 
-    for token, depth in even_pieces(first, first + task.integer("count"), _TOKEN_BLOCK):
+    for token, depth in even_pieces(first, end, _TOKEN_BLOCK):
         adds = (token > first) | (task.integer("adds") > 0)
         steps = dot.steps(depth)
         for k in loop(steps):
@@ -97,7 +98,7 @@ def outer_products(signature: Signature, left_type: str, right_type: str, dot: D
 
 
 def weight_gradient(
-    recording: Recording, result: int, left: Tokens, right: Tokens, tokens: range,
+    recording: Recording, result: int, left: Tokens, right: Tokens, tokens: Span,
     *, rows: int, columns: int, operands: str, adds: bool,
 ) -> None:  # fmt: skip
     host, itemsize = targets.current(), ITEMSIZES[left.dtype]
@@ -106,14 +107,14 @@ def weight_gradient(
     across = -(-panels.count * panels.width * itemsize // _COLUMN_BLOCK_BYTES)
     column_block = -(-panels.count // across) * panels.width
     across = -(-columns // column_block)
-    cycles = len(tokens) * rows * (panels.count * panels.vectors / 2 / dot.group + 0.3)
+    cycles = tokens.most * rows * (panels.count * panels.vectors / 2 / dot.group + 0.3)
     down = -(-recording.tasks_for(cycles, across * max(recording.threads, rows // _ROW_BLOCK)) // across)
     row_block = round_up(-(-rows // down), tile_rows(host, panels.vectors))
     size = _TOKEN_BLOCK * (_STRIP + column_block)
     arguments = left.arguments("left") | right.arguments("right") | {"result": result, "adds": int(adds)}
     arguments |= {"rows": rows, "columns": columns, "row_block": row_block, "column_block": column_block}
-    arguments |= {"first": tokens.start, "count": len(tokens), "across": across, "scratch_size": size}
-    arguments["scratch"] = recording.named(("panels", size), recording.threads * size * itemsize)
+    arguments |= tokens.arguments() | {"across": across, "scratch_size": size}
+    arguments["scratch"] = recording.scratch(recording.threads * size * itemsize)
     tasks = across * -(-rows // row_block)
     recording.add(
         kernel(outer_products, left.dtype, right.dtype, dot, panels.vectors),
@@ -127,8 +128,8 @@ def column_sums(signature: Signature, dtype: str) -> None:
     itemsize = ITEMSIZES[dtype]
     task, element = Task(signature), FLOATS[itemsize]
     width = target().lanes(itemsize) * _SUM_VECTORS
-    first, columns, block = task.integer("first"), task.integer("columns"), task.integer("block")
-    for token, depth in even_pieces(first, first + task.integer("count"), _TOKEN_BLOCK // 4):
+    (first, end), columns, block = span_of_tokens(task), task.integer("columns"), task.integer("block")
+    for token, depth in even_pieces(first, end, _TOKEN_BLOCK // 4):
         for column in loop(task.index * block, minimum((task.index + 1) * block, columns), width):
             for count in whole_or_part(columns - column, width):
                 total = Variable(constant(0, element, width))
@@ -142,7 +143,7 @@ def bias_gradient(
     recording: Recording,
     result: int,
     source: Tokens,
-    tokens: range,
+    tokens: Span,
     *,
     columns: int,
     adds: bool,
@@ -150,11 +151,11 @@ def bias_gradient(
     itemsize = ITEMSIZES[source.dtype]
     width, cycles = (
         targets.current().lanes(itemsize) * _SUM_VECTORS,
-        len(tokens) * (2 + columns * itemsize / 16),
+        tokens.most * (2 + columns * itemsize / 16),
     )
     block = round_up(-(-columns // recording.tasks_for(cycles, columns)), width)
     arguments = source.arguments("source") | {"result": result, "adds": int(adds), "columns": columns}
-    arguments |= {"first": tokens.start, "count": len(tokens), "block": block}
+    arguments |= tokens.arguments() | {"block": block}
     recording.add(kernel(column_sums, source.dtype), arguments, cycles=cycles, tasks=-(-columns // block))
 
 
@@ -172,7 +173,7 @@ def input_gradient(
     recording: Recording,
     result: Tokens,
     source: Tokens,
-    tokens: range,
+    tokens: Span,
     panels: Panels,
     matrix: dict[str, int],
 ) -> None:
@@ -184,6 +185,6 @@ def input_gradient(
     )
     for name, argument in matrix.items():
         arguments[f"matrix.{name}"] = argument
-    size = arguments["table_bytes"] = narrowing.table_bytes(panels, min(len(tokens), _TOKEN_BLOCK))
-    arguments["rows"] = recording.named(("rows", size), recording.threads * size)
+    size = arguments["table_bytes"] = narrowing.table_bytes(panels, min(tokens.most, _TOKEN_BLOCK))
+    arguments["rows"] = recording.scratch(recording.threads * size)
     over_tokens(recording, token_products, (result.dtype,), arguments, tokens, panels.instructions / 2, 48)

@@ -33,8 +33,8 @@ from recurra.jit.values import (
     sqrt,
     target,
 )
-from recurra.runtime.job import Recording
 from recurra.runtime.memory import LINE, round_up
+from recurra.runtime.recording import Recording
 
 ROW_LENGTH, COLUMN_LENGTH = 32700, 65400  # their product, with room for rounding, is below 2^31
 # int16's error in a gate's sum is 1e-5 * sqrt(depth) * the sum's usual size, and gates pass on the less

@@ -7,7 +7,8 @@ from recurra.jit.dots import Dot
 from recurra.jit.shuffles import transpose
 from recurra.jit.storage import stored
 from recurra.jit.values import I8, I32, I64, Index, Pointer, Value, constant, minimum, target
-from recurra.runtime.job import Recording, Task
+from recurra.runtime.recording import Recording
+from recurra.runtime.task import Task
 
 _STEPS_AT_ONCE = 8
 

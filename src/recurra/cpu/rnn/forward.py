@@ -1,165 +1,128 @@
-"""The CPU back end of the walk over a stack: it records a forward pass as a job.
+"""The CPU's forward pass, as a back end of the walk over a stack."""
 
-The job's slots are "x", "y", "offsets", "resets", "calls", and for each state "initial<i>",
-"final<i>", "restart<i>" and "every<i>", besides those of the weights, the masks and the cell's inputs.
-"x", "y" and what passes between layers are in the descriptor's type; the rest are in the type of sums.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from enum import IntEnum
 
 from recurra.cpu import tokens
-from recurra.cpu.conversion import convert
-from recurra.cpu.rnn.launch import Launch, States
+from recurra.cpu.rnn.batch import Batch
+from recurra.cpu.rnn.launch import Launch, plan_for
 from recurra.cpu.rnn.layout import StepLayout
-from recurra.cpu.rnn.passes import WINDOW_BYTES, Pass
+from recurra.cpu.rnn.passes import Pass
+from recurra.cpu.rnn.stack import Stack
 from recurra.cpu.tokens import Tokens
 
+WINDOW_BYTES = 2 << 20  # of a layer's output, between one layer and the next
+_FEWEST_STEPS = 16  # in a window
+_PIPELINE_WINDOWS = 64  # at least, if the steps allow, so that filling the pipeline costs little
 _PIPELINE_CYCLES = 30_000  # at least, for a layer's share of a window
+_PIPELINE_GAIN = 0.95  # of the time without one, which a pipeline must beat
 
 
 class _Turn(IntEnum):
     """The rounds of a layer's window, which line up across the layers of a pipeline."""
 
-    INPUT = 0
-    INPUT_MASK = 1
+    DROPOUT = 0
+    INPUT_DROPOUT = 1
     MASKS = 2
     RECURRENCE = 3
 
 
 class Forward(Pass):
-    """A pass in windows of steps, each through all layers, so that scratch does not grow with the steps.
+    """A pass in *windows* of steps, each through all layers, so that scratch does not grow with the steps.
 
     Where it pays, layers run side by side as a pipeline, each one window behind the one below.
     """
 
-    pipelined = False
-    most_tokens = _window = _first_round = 0  # `most_tokens` is a window's
+    def __init__(self, stack: Stack, batch: Batch) -> None:
+        super().__init__(stack, batch)
+        d, y = self.descriptor, self.buffers.get("y")
+        self._x = batch.read(self.buffers["x"], d.dtype, allows_gap="input_dropout" not in self.shape.masks)
+        self._y = y and batch.write(y, d.dtype, allows_gap=d.bidirectional != "sum")
+        self._launches: dict[int, tuple[Launch, dict[str, int], dict[str, Tokens]]] = {}
+        self._is_pipelined, self._window, self._first_round = False, 0, self.recording.round
+        _ = self.forward_states  # without any step, the final states are still written
 
-    def layout(self, layer: int) -> StepLayout:
-        return self.network.forward_layout(layer, self.shape.masks, self.shape.all_states)
+    def _layout(self, layer: int) -> StepLayout:
+        return self.stack.forward_layout(
+            layer, self.shape.masks, self.shape.all_states, taped=self.shape.tape == "keep"
+        )
 
     def windows(self) -> Iterator[Tokens]:
         """Set up each window in turn, and give its input."""
-        d, steps = self.descriptor, self.window_steps()
-        self._convert_states("initial", inward=True)
-        self._first_round, self.most_tokens = self.recording.round, len(self.shape.tokens(range(steps)))
+        if not self.shape.tokens:
+            return
+        steps = self._window_steps()
         starts = range(0, self.shape.steps, steps)
-        for index, start in enumerate(starts[::-1] if d.reverse else starts):
-            self._window, self.times = index, range(start, min(start + steps, self.shape.steps))
-            yield self.callers("x", d.input_size)
-        self._convert_states("final", inward=False)
+        for index, start in enumerate(starts[::-1] if self.descriptor.reverse else starts):
+            self._window, self._times = index, range(start, min(start + steps, self.shape.steps))
+            yield self._x
 
-    def _convert_states(self, name: str, inward: bool) -> None:
-        for index, width in enumerate(self.descriptor.state_sizes) if self.shape.narrow_states else ():
-            outer = self.recording.slot(f"{name}{index}"), self.descriptor.dtype
-            inner = self.state_array(f"{name}{index}", width), self.sum_type
-            convert(
-                self.recording, inner if inward else outer, outer if inward else inner, self.state_size(width)
-            )
-        self.recording.next_round()
-
-    def take_turn(self, layer: int, turn: _Turn) -> None:
-        """A pipeline goes along the diagonals of (layer, window), as many at a time as it has threads for."""
-        if self.pipelined:
-            layers = self.descriptor.num_layers
-            position = ((self._window + layer) * layers + layer) // min(layers, self.shape.threads)
-            self.recording.round = self._first_round + position * len(_Turn) + turn
-
-    def window_steps(self) -> int:
-        d, steps = self.descriptor, self.shape.steps
-        has_scratch = d.num_layers > 1 or self.shape.masks
-        if d.bidirectional or not has_scratch or self.shape.offsets == b"":
+    def _window_steps(self) -> int:
+        d, steps, layers = self.descriptor, self.shape.steps, self.descriptor.num_layers
+        has_scratch = layers > 1 or self.shape.masks or not self._y
+        if d.bidirectional or d.reverse == "alternate" or self.shape.tape == "recompute" or not has_scratch:
             return steps
-        most = max(16, WINDOW_BYTES // (self.shape.batch * d.output_size * self.itemsize))
-        threads, layout = self.hardware.threads, self.layout(d.num_layers - 1)
-        if threads > 1 and d.algo == "auto" and d.num_layers > 1:
-            share = self.hardware._replace(threads=max(1, threads // d.num_layers))
-            cycles = self.plan(layout, share).step_cycles
-            window = min(most, max(steps // 64, 1 << int(_PIPELINE_CYCLES // cycles).bit_length(), 16))
-            side_by_side = cycles * max(1, d.num_layers / threads) * (steps + window * (d.num_layers - 1))
-            if side_by_side < 0.95 * self.plan(layout, self.hardware).step_cycles * d.num_layers * steps:
-                self.pipelined, self.hardware = True, share
+        step_bytes = -(-self.shape.tokens // steps) * d.output_size * self.stack.itemsize
+        most = max(_FEWEST_STEPS, WINDOW_BYTES // step_bytes)
+        if self.threads > 1 and d.algo == "auto" and layers > 1:
+            share, layout = max(1, self.threads // layers), self._layout(layers - 1)
+            cycles, together = (plan_for(layout, d, self.shape, n).step_cycles for n in (share, self.threads))
+            wanted = max(steps // _PIPELINE_WINDOWS, 1 << int(_PIPELINE_CYCLES // cycles).bit_length())
+            window = min(most, max(wanted, _FEWEST_STEPS))
+            side_by_side = cycles * max(1, layers / self.threads) * (steps + window * (layers - 1))
+            if side_by_side < _PIPELINE_GAIN * together * layers * steps:
+                self._is_pipelined, self.threads = True, share
                 self.recording.notes.append(f"layers side by side, {window} steps apart")
                 return window
         return min(most, steps)
 
-    def output(self, layer: int) -> Tokens:
-        d = self.descriptor
-        if layer == d.num_layers - 1:
-            return self.callers("y", d.output_size)
-        return self.between_layers(layer)
+    def _take_turn(self, layer: int, turn: _Turn) -> None:
+        """A pipeline goes along the diagonals of (layer, window), as many at a time as it has threads for."""
+        if self._is_pipelined:
+            layers = self.descriptor.num_layers
+            position = ((self._window + layer) * layers + layer) // min(layers, self.recording.threads)
+            self.recording.round = self._first_round + position * len(_Turn) + turn
 
-    def between_layers(self, layer: int) -> Tokens:
-        name = ("output", layer, self._window % 2) if self.pipelined else ("output", layer % 2)
-        return self.buffer(
-            name, self.descriptor.output_size, self.times, self.most_tokens, self.descriptor.dtype
-        )
-
-    def recur(self, layer: int, direction: int, x: Tokens) -> Tokens:
-        launch = self.launch(self.layout(layer), layer)
-        if direction and self.descriptor.bidirectional == "sum":
-            y = self.buffer("addend", self.descriptor.output_size, self.times, dtype=self.descriptor.dtype)
-        else:
-            y = self.output(layer).columns_from(direction * self.descriptor.state_sizes[0])
-        self.begin_direction(direction, launch.plan.together)
-        every = self.every_state("every", layer, direction) if self.shape.all_states else {}
-        self.run_direction(launch, layer, direction, x.arguments("x") | y.arguments("y") | every)
-        self.end_direction()
-        return y
-
-    def run_direction(self, launch: Launch, layer: int, direction: int, arrays: dict[str, int]) -> None:
-        self.run(launch, layer, direction, self.times, arrays, self.most_tokens)
-
-    def run(
-        self,
-        launch: Launch,
-        layer: int,
-        direction: int,
-        times: range,
-        arrays: dict[str, int],
-        most_tokens: int,
-    ) -> None:
-        descending = self.descriptor.runs_in_reverse(direction)
-        initial, final = (self.states(name, layer, direction) for name in ("initial", "final"))
-        restart = self.states("restart", layer, direction) if self.shape.resets else []
-        self.take_turn(layer, _Turn.MASKS)
-        arrays = arrays | self.step_arrays(layer, direction, times, most_tokens, layer * self.pipelined)
-        self.take_turn(layer, _Turn.RECURRENCE)
-        launch.record(
-            self.recording,
-            self.steps_taken(times, descending),
-            descending,
-            States(initial, restart, final),
-            arrays | self.weights.arguments(launch.layout, layer, direction),
-            self.carried(launch, layer, direction),
-            # Whatever this plan says, a backward pass that recomputes may run the directions side by side.
-            lane=(layer if self.pipelined else 0, direction),
-        )
-        self.recording.next_round()
-
-    def carried(self, launch: Launch, layer: int, direction: int) -> int:
-        return self.recording.named(("carried", layer, direction), launch.carried_bytes)
-
-    def concatenate(self, layer: int, outputs: Sequence[Tokens]) -> Tokens:
-        return outputs[0]  # the directions wrote their halves of the same rows
-
-    def add(self, layer: int, outputs: Sequence[Tokens]) -> Tokens:
-        width = self.descriptor.output_size
-        tokens.add(self.recording, outputs[0], list(outputs), self.shape.tokens(self.times), width)
-        self.recording.next_round()
-        return outputs[0]
-
-    def drop(self, layer: int, y: Tokens) -> Tokens:
-        self.take_turn(layer + 1, _Turn.INPUT)
-        self.mask("dropout", layer, y, y, self.times, self.descriptor.output_size)
-        self.recording.next_round()
-        return y
-
-    def drop_input(self, layer: int, x: Tokens) -> Tokens:
-        width = self.network.input_size(layer)
-        result = x if layer else self.buffer("masked x", width, self.times, self.most_tokens, x.dtype)
-        self.take_turn(layer, _Turn.INPUT_MASK)
-        self.mask("input_dropout", layer, result, x, self.times, width)
+    def drop(self, layer: int, kind: str, number: int, x: Tokens) -> Tokens:
+        width = self.stack.input_size(layer)
+        result = x if layer else self.batch.scratch(width, x.dtype, self._times)
+        self._take_turn(layer, _Turn[kind.upper()])
+        self.batch.drop(kind, number, result, x, self._times, width)
         self.recording.next_round()
         return result
+
+    def layer(self, layer: int, x: Tokens) -> Tokens:
+        d, is_last = self.descriptor, layer == self.descriptor.num_layers - 1
+        y = self._y if is_last else self.tape and self.tape.input(layer + 1)
+        y = y or self.batch.scratch(d.output_size, d.dtype, self._times)
+        is_summed = d.bidirectional == "sum"
+        halves = (
+            y,
+            self.batch.scratch(d.output_size, d.dtype) if is_summed else y.columns_from(d.state_sizes[0]),
+        )
+        for direction in self.directions(self.plan(self._layout(layer), layer).together):
+            self._direction(layer, direction, {"x": x, "y": halves[direction]})
+        if is_summed:
+            tokens.add(self.recording, y, list(halves), self.batch.span(), d.output_size)
+            self.recording.next_round()
+        return y
+
+    def _direction(self, layer: int, direction: int, arrays: dict[str, Tokens]) -> None:
+        cell, layout, tape = self.cell(layer, direction), self._layout(layer), self.tape
+        if cell not in self._launches:
+            records = {
+                f"every{index}": self.batch.write(buffer, self.sum_type, allows_gap=True)
+                for index, buffer in self.every_state("every", cell)
+            }
+            records |= {"tape": tape.record(layer, direction)} if tape and not tape.recomputes else {}
+            launch = self.forward_launch(layout, self.plan(layout, layer), layer, direction)
+            self._launches[cell] = launch, self.weights.arguments(layout, layer, direction), records
+        launch, weights, records = self._launches[cell]
+        reverse = self.descriptor.runs_in_reverse(layer, direction)
+        for chunk, times in enumerate(tape.chunks(reverse) if tape and tape.recomputes else [self._times]):
+            if tape and chunk:
+                launch.copy_states(tape.checkpoint(layer, direction, chunk), restores=False)
+            self._take_turn(layer, _Turn.MASKS)
+            inputs = self.step_arrays(cell, times)
+            self._take_turn(layer, _Turn.RECURRENCE)
+            launch.emit(times, arrays | records | inputs, weights)

@@ -1,7 +1,12 @@
 """The recurrence: one kernel runs any staged step, forward or backward, over a range of steps.
 
-A group has some of the batch's rows. Its tasks share out the units, one tick at a time; a group
-with one task runs many ticks in each phase.
+    wx = x weight_ih^T + bias_ih                  for `input_steps` steps at once
+    for each stage of a step:
+        results = operand weight^T + bias         the operand is a state, or what an earlier stage wrote
+        next states, records = epilogue(wx, results, states, arrays)
+
+A *group* has some of the batch's rows. Its tasks, or *parts*, share out the units, and meet after each
+*tick*: a run of stages that needs nothing from the others. A group of one part runs many in a phase.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +19,7 @@ from recurra.cpu.conversion import copy
 from recurra.cpu.matmul.multiply import Rows, multiply_by
 from recurra.cpu.rnn.epilogue import Access, Segment, epilogue, sweep
 from recurra.cpu.rnn.layout import Matrix, StepLayout
-from recurra.cpu.tokens import token_row
+from recurra.cpu.tokens import token_row, typed_pointer
 from recurra.descriptors.checks import NARROW, sum_type
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, cases, loop, repeat_while, when
@@ -33,8 +38,9 @@ from recurra.jit.values import (
     select_pointer,
     target,
 )
-from recurra.runtime.job import Task
 from recurra.runtime.memory import LINE, padded_stride
+from recurra.runtime.program import COUNTER_WORDS
+from recurra.runtime.task import Task
 
 Locator: TypeAlias = Callable[[Value], Pointer]  # from a row's index in its group
 
@@ -58,14 +64,12 @@ class Strided:
 
 
 class _Sequences:
-    """The batch as this group sees it. Rows are sorted by length, so the live ones come first."""
+    """The batch as this group sees it."""
 
     def __init__(self, task: Task, fixed_batch: int) -> None:
-        self.task = task
         self.steps, self.descending = task.integer("steps"), task.integer("descending") > 0
-        self.offsets = task.pointer("offsets", I64)
+        self.offsets, self.group_rows = task.pointer("offsets", I64), task.integer("group_rows")
         self.batch: Index = fixed_batch or task.integer("batch")
-        self.group_rows = task.integer("group_rows")
         # Groups take turns at a ragged batch's rows, so that each gets long and short ones.
         dense = self.offsets.is_null()
         self.first_row = task.group * select(dense, self.group_rows, 1)
@@ -149,15 +153,8 @@ class _Recurrence:
         for step in loop(first_step, end_step):
             first_token, live = self.sequences.at(step)
             for index in loop(live):
-                token, order = (
-                    Variable(first_token + self.sequences.row(index)),
-                    self.task.pointer("x.order", I64),
-                )
-                with when(~order.is_null()):  # x is still padded, with its rows unsorted
-                    token.set(
-                        self.sequences.time(step) * self.sequences.batch + order[self.sequences.row(index)]
-                    )
-                x = token_row(self.task, "x", token.get(), self.dtype)
+                x = token_row(self.task, "x", first_token + self.sequences.row(index), self.dtype)
+                x += self.sequences.time(step) * self.task.integer("x.gap")
                 if self.dtype in NARROW:
                     wide = (self.task.pointer("wide", I8) + self.own).cast(self.element)
                     x, narrow = wide + (count.get() + index) * self.task.integer("wide.stride"), x
@@ -171,16 +168,17 @@ class _Recurrence:
 class _Step:
     """One step of a task."""
 
-    def __init__(self, recurrence: _Recurrence, step: Value, ahead_index: Value) -> None:
+    def __init__(self, recurrence: _Recurrence, step: Value, input_index: Value) -> None:
+        """`input_index` is this step's place among those whose input product was done at once."""
         self.recurrence, self.task, self.layout = recurrence, recurrence.task, recurrence.layout
         self.sequences, self.element = recurrence.sequences, recurrence.element
-        self.parity = step & 1
-        self.ahead_row = ahead_index * self.sequences.group_rows
+        self.time, self.parity = self.sequences.time(step), step & 1
+        self.input_row = input_index * self.sequences.group_rows
         self.first_token, self.live = self.sequences.at(step)
         earlier_token, self.live_before = self.sequences.at(step - 1)
         later_token, self.live_after = self.sequences.at(step + 1)
-        self.tokens_ahead = later_token - self.first_token
-        # A reset is marked on the later of the two steps that it parts.
+        self.tokens_to_next = later_token - self.first_token
+        # A reset is marked on the later in time of the two steps that it parts.
         self.boundary_token = maximum(self.first_token, earlier_token)
 
     def runs(self) -> Iterator[tuple[Value, Value]]:
@@ -193,11 +191,16 @@ class _Step:
             yield first, end
             position.set(end)
 
-    def outside(self, name: str, first_row: Index = 0) -> Strided:
-        """This group's rows of one of the caller's arrays."""
+    def outside(self, name: str, has_tokens: bool = False) -> Strided:
+        """This group's rows of an array that has a row for each sequence or, at this step, for each token."""
         dtype = self.recurrence.dtype if name in SEQUENCES else sum_type(self.recurrence.dtype)
-        start = token_row(self.task, name, self.sequences.first_row + first_row, dtype)
-        return Strided(start, self.task.integer(f"{name}.stride") * self.sequences.row_step)
+        stride, first_row = self.task.integer(f"{name}.stride"), self.sequences.first_row
+        if has_tokens:
+            start = token_row(self.task, name, self.first_token + first_row, dtype)
+            start += self.time * self.task.integer(f"{name}.gap")
+        else:
+            start = typed_pointer(self.task, name, dtype) + first_row * stride
+        return Strided(start, stride * self.sequences.row_step)
 
     def shared(self, name: str, width: int, first_row: Index = 0) -> Strided:
         """Rows of the scratch that this group's tasks share."""
@@ -207,7 +210,7 @@ class _Step:
     def locate(self, place: Place, run: Value) -> Locator:
         """Where the rows of the run that starts at row `run` have `place`."""
         if place.kind == "token":
-            return self.outside(str(place.name), self.first_token).shifted(place.column)
+            return self.outside(str(place.name), has_tokens=True).shifted(place.column)
         if place.kind == "row":
             return self.outside(str(place.name))
         if place.kind == "local":
@@ -222,11 +225,13 @@ class _Step:
         state = carried.unless(begins, self.outside(f"initial{place.name}"))
         if not self.recurrence.has_resets:
             return state
-        restart, resets = self.outside(f"restart{place.name}"), self.task.pointer("resets", I8)
+        restart = self.outside(f"restart{place.name}")
+        can_reset = ~begins | (self.task.integer("replaces_initial") > 0)
 
         def after_resets(index: Value) -> Pointer:
-            marked = resets[select(begins, 0, self.boundary_token + self.sequences.row(index))]
-            return select_pointer(begins | marked.equals(0), state(index), restart(index))
+            token = select(can_reset, self.boundary_token, self.first_token) + self.sequences.row(index)
+            is_marked = ~token_row(self.task, "resets", token, "bool")[0].equals(0)
+            return select_pointer(can_reset & is_marked, restart(index), state(index))
 
         return after_resets
 
@@ -258,7 +263,7 @@ class _Step:
         width = stage.width // heads
         for first, end in self.runs() if stage.writes else ():
             reads = {node: self._access(place, first, width) for node, place in stage.reads}
-            reads |= {node: self._source(node, first, width) for node in stage.sources}
+            reads |= {node: self._leaf(node, first, width) for node in stage.sources}
             writes = [(node, self._access(place, first, width, True)) for node, place in stage.writes]
             if self.layout.step.by_rows:
                 share = [
@@ -280,16 +285,15 @@ class _Step:
             if place.kind == "token" and head_width * self.layout.itemsize >= LINE // 2:
                 # These arrays outgrow the cache or come from another core, and the next step's row is too
                 # far on for the processor to guess.
+                stride, gap = (self.task.integer(f"{place.name}.{each}") for each in ("stride", "gap"))
+                to_next = self.tokens_to_next * stride + select(self.sequences.descending, -gap, gap)
                 for column in range(0, at.units, LINE // self.layout.itemsize):
-                    prefetch(
-                        pointer + (self.tokens_ahead * self.task.integer(f"{place.name}.stride") + column),
-                        writes,
-                    )
+                    prefetch(pointer + (to_next + column), writes)
             return pointer
 
         return access
 
-    def _source(self, node: Node, run: Value, head_width: int) -> Access:
+    def _leaf(self, node: Node, run: Value, head_width: int) -> Access:
         if node.op == "vector":
             start = self.task.pointer(f"vector.{node.data[0]}", self.element) + node.data[1]
             return lambda at: start + at.head * head_width + at.unit
@@ -298,7 +302,7 @@ class _Step:
         if node.op == "token":
             return self._access(Place("token", *node.data), run, head_width)
         matrix, position = self.layout.sources[node]
-        rows = self.recurrence.results(matrix, self.ahead_row if matrix is self.layout.ahead else 0)
+        rows = self.recurrence.results(matrix, self.input_row if matrix is self.layout.input_matrix else 0)
         gates, head_columns = len(matrix.product.results), matrix.panels.count * matrix.panels.width
         return lambda at: rows(at.row) + (at.head * head_columns + at.unit * gates + position * at.units)
 
@@ -309,7 +313,9 @@ def recurrence(
     task = Task(signature)
     layout = StepLayout(step, 0, sum_type(dtype), target())  # narrower operands change no layout here
     run = _Recurrence(task, layout, dtype, fixed_batch, has_resets)
-    first_step, end_step, ahead = (task.integer(name) for name in ("first_step", "end_step", "ahead"))
+    first_step, end_step, input_steps = (
+        task.integer(name) for name in ("first_step", "end_step", "input_steps")
+    )
     ticks = len(step.ticks)
 
     def start_of(phase: Value) -> Value:
@@ -317,18 +323,22 @@ def recurrence(
         skipped = maximum(phase - 1, 0) // (ticks - 1) if step.wraps_round else 0
         return select(run.parts > 1, phase + skipped, phase * task.integer("phase_ticks"))
 
-    first_tick = start_of(task.phase)
+    # A thread reads the weights up and down in turn, from call to call too, so that it starts with what it
+    # still has in its cache. That changes no bit.
+    turn = task.pointer("turns", I64) + task.thread * COUNTER_WORDS
+    descending = Variable(turn[0])
     end_tick = minimum(start_of(task.phase + 1), (end_step - first_step) * ticks)
-    for tick in loop(first_tick, end_tick):
-        number, ahead_index = first_step + tick // ticks, tick // ticks & ahead - 1
-        descending = number + task.slot_value("calls") & 1
-        current = _Step(run, number, ahead_index)
+    for tick in loop(start_of(task.phase), end_tick):
+        number, input_index = first_step + tick // ticks, (tick // ticks) & (input_steps - 1)
+        current = _Step(run, number, input_index)
         for index in cases(tick % ticks, range(ticks)):
             for stage in step.ticks[index]:
-                if stage.does_inputs and layout.ahead:
-                    with when(ahead_index.equals(0)):
-                        run.multiply_inputs(
-                            layout.ahead, number, minimum(number + ahead, end_step), descending
-                        )
-                current.run_products(stage, descending)
+                if stage.does_inputs and layout.input_matrix:
+                    with when(input_index.equals(0)):
+                        end = minimum(number + input_steps, end_step)
+                        run.multiply_inputs(layout.input_matrix, number, end, descending.get())
+                current.run_products(stage, descending.get())
                 current.run_epilogue(stage)
+            if index == ticks - 1:
+                descending.set(descending.get() ^ 1)
+    turn[0] = descending.get()

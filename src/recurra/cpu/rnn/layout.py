@@ -62,7 +62,7 @@ class Matrix:
 
 
 class StepLayout:
-    """A staged step's matrices. The input product, which the kernel does ahead, is apart."""
+    """A staged step's matrices. The input product, which is done for several steps at once, is apart."""
 
     def __init__(self, step: StagedStep, input_size: int, operands: str, target: Target) -> None:
         self.step, self.operands, self.target, self.heads = step, operands, target, step.heads
@@ -70,13 +70,13 @@ class StepLayout:
         self.block = block_units(target, self.itemsize)
         products = [product for stage in step.stages for product in stage.products]
         self.recurrent = {p: self._matrix(f"product{index}", p) for index, p in enumerate(products)}
-        self.ahead: Matrix | None = None
+        self.input_matrix: Matrix | None = None
         if step.inputs:
             gates = tuple(node.data for node in step.inputs)
-            self.ahead = self._matrix(
+            self.input_matrix = self._matrix(
                 "wx", Product("weight_ih", gates, False, Place("token", "x"), input_size, step.inputs)
             )
-        self.matrices = [*filter(None, [self.ahead]), *self.recurrent.values()]
+        self.matrices = [*filter(None, [self.input_matrix]), *self.recurrent.values()]
         self.sources: dict[Node, tuple[Matrix, int]] = {
             node: (matrix, position)
             for matrix in self.matrices

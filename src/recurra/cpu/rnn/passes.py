@@ -1,166 +1,107 @@
-"""What a job is recorded for, and what its forward and backward passes share."""
+"""What the forward and backward passes share: states, masks, plans, and directions side by side.
 
-from collections.abc import Hashable
-from typing import NamedTuple
+x, y and what passes between layers are in the descriptor's type; all other rows are in the type of sums.
+"""
 
-from recurra.cpu import dropout
-from recurra.cpu.rnn.launch import Launch, Sequences
+from collections.abc import Iterator
+from functools import cached_property
+
+from recurra.cpu.rnn.batch import Batch
+from recurra.cpu.rnn.launch import Boundaries, Launch, plan_for
 from recurra.cpu.rnn.layout import StepLayout
-from recurra.cpu.rnn.network import NO_MASKS, Masks
-from recurra.cpu.rnn.plan import Hardware, Plan, plan
-from recurra.cpu.rnn.weights import FIRST_FREE_ROUND, Weights
+from recurra.cpu.rnn.plan import Plan
+from recurra.cpu.rnn.stack import Stack
+from recurra.cpu.rnn.tape import Tape
+from recurra.cpu.rnn.weights import Weights
 from recurra.cpu.tokens import Tokens
-from recurra.descriptors.rnn import RNNDescriptor
-from recurra.jit.storage import ITEMSIZES
-from recurra.runtime import machine
-from recurra.runtime.memory import padded_stride
+from recurra.runtime.buffers import Buffer, Layout
 
-WINDOW_BYTES = 2 << 20  # of a layer's output, between one layer and the next
-
-
-class Shape(NamedTuple):
-    """What a job is recorded for."""
-
-    steps: int
-    batch: int
-    offsets: bytes | None  # if ragged, as int64: each step's first token and the total; empty for any lengths
-    resets: bool
-    all_states: bool
-    threads: int
-    live: bool = False  # the weights are not packed
-    masks: Masks = NO_MASKS
-    tape: str = ""  # for training: "keep" or "recompute"
-    narrow_states: bool = False  # the initial and final states are in the descriptor's type
-    padded: bool = False  # the job sorts and packs the rows, for any lengths
-
-    def for_any_lengths(self, d: RNNDescriptor) -> "Shape":
-        """Lengths seldom repeat. Where scratch for the padded size is small, one job serves them all."""
-        is_small = self.steps * self.batch * d.output_size * 8 <= 2 * WINDOW_BYTES
-        counts_tokens = self.tape or self.masks or d.bidirectional == "sum"
-        return self._replace(offsets=b"") if self.offsets and is_small and not counts_tokens else self
-
-    def tokens(self, times: range) -> range:
-        if not self.offsets:
-            return range(times.start * self.batch, times.stop * self.batch)
-        offsets = memoryview(self.offsets).cast("q")
-        return range(offsets[times.start], offsets[times.stop])
+States = list[tuple[Tokens, ...]]  # for each cell, the rows of each state
 
 
 class Pass:
-    """What forward and backward passes share: plans, states, masks, and directions side by side."""
+    def __init__(self, stack: Stack, batch: Batch) -> None:
+        self.stack, self.descriptor, self.sum_type = stack, stack.descriptor, stack.sum_type
+        self.batch, self.shape, self.buffers = batch, batch.shape, batch.buffers
+        self.recording, self.threads = batch.recording, batch.recording.threads
+        self.weights = Weights(stack, batch)
+        tape = self.buffers.get("tape")
+        self.tape = Tape(stack, self.shape, self.threads, tape.address) if tape else None
+        self.resets = batch.read(self.buffers["resets"], "bool") if "resets" in self.buffers else None
+        self._plans: dict[StepLayout, Plan] = {}
 
-    def __init__(self, weights: Weights, shape: Shape) -> None:
-        self.weights, self.shape = weights, shape
-        self.network, self.recording = weights.network, weights.recording
-        self.descriptor, self.itemsize = self.network.descriptor, self.network.itemsize
-        self.sum_type = self.network.sum_type
-        self.hardware = Hardware(shape.threads, machine.cache_bytes())
-        slot = self.recording.slot
-        offsets, resets = (
-            (0 if shape.offsets is None or shape.padded else slot("offsets")),
-            (slot("resets") if shape.resets else 0),
-        )
-        self.sequences = Sequences(shape.steps, shape.batch, offsets, resets, slot("calls"))
-        self.times = range(shape.steps)
-        self.recording.round = FIRST_FREE_ROUND
-        self._launches: dict[StepLayout, Launch] = {}
-        self._layer_start = self._layer_end = 0
+    def cell(self, layer: int, direction: int) -> int:
+        return layer * self.descriptor.directions + direction
 
-    def plan(self, layout: StepLayout, hardware: Hardware) -> Plan:
-        d, steps = self.descriptor, self.shape.steps
-        return plan(
-            layout, d.directions, steps, -(-len(self.shape.tokens(range(steps))) // steps), d.algo, hardware
-        )
+    def plan(self, layout: StepLayout, layer: int) -> Plan:
+        if layout not in self._plans:
+            self._plans[layout] = plan_for(layout, self.descriptor, self.shape, self.threads)
+            self.recording.notes.append(f"from layer {layer}: {self._plans[layout]}")
+        return self._plans[layout]
 
-    def launch(self, layout: StepLayout, layer: int) -> Launch:
-        if layout not in self._launches:
-            chosen = self.plan(layout, self.hardware)
-            self._launches[layout] = Launch(layout, chosen, self.sequences, self.descriptor)
-            self.recording.notes.append(f"from layer {layer}: {chosen}")
-        return self._launches[layout]
+    def directions(self, side_by_side: bool) -> Iterator[int]:
+        """Each direction in turn, with the recording in the round in which that one starts."""
+        start = end = self.recording.round
+        for direction in range(self.descriptor.directions):
+            self.recording.round = start if side_by_side else end
+            yield direction
+            end = max(end, self.recording.round)
+        self.recording.round = end
 
-    def begin_direction(self, direction: int, together: bool) -> None:
-        if direction == 0:
-            self._layer_start = self.recording.round
-        self._layer_end = self.recording.round
-        if together:
-            self.recording.round = self._layer_start
-
-    def end_direction(self) -> None:
-        self.recording.round = max(self.recording.round, self._layer_end)
-
-    def states(self, name: str, layer: int, direction: int) -> list[Tokens]:
-        """One direction's part of the [layers * directions, batch, width] arrays in the slots `name<i>`."""
-        index = layer * self.descriptor.directions + direction
+    def _given_states(self, name: str) -> list[Buffer]:
+        """The buffers `name<i>`. Those that are absent are zeros."""
         return [
-            Tokens(
-                self.state_array(f"{name}{i}", width) + index * self.shape.batch * width * self.itemsize,
-                width,
-                self.sum_type,
-            )
-            for i, width in enumerate(self.descriptor.state_sizes)
+            self.buffers.get(f"{name}{index}") or self.batch.zeros(self.stack.cells, width, self.sum_type)
+            for index, width in enumerate(self.descriptor.state_sizes)
         ]
 
-    def state_array(self, name: str, width: int) -> int:
-        if not self.shape.narrow_states:
-            return self.recording.slot(name)
-        return self.recording.named(name, self.state_size(width) * self.itemsize)
+    def read_states(self, name: str) -> States:
+        each = [self.batch.read_state(buffer, self.sum_type) for buffer in self._given_states(name)]
+        return list(zip(*each, strict=True))
 
-    def state_size(self, width: int) -> int:
-        return self.descriptor.num_layers * self.descriptor.directions * self.shape.batch * width
+    def write_states(self, name: str, first: str, is_partial: bool = False) -> States:
+        """As `Batch.write_state`, for the buffers `name<i>`. Those that are absent go to scratch."""
+        each = []
+        for index, start in enumerate(self._given_states(first)):
+            result = self.buffers.get(f"{name}{index}")
+            result = result or self.recording.temporary(Layout.dense(start.layout.shape, self.sum_type))
+            each.append(self.batch.write_state(result, self.sum_type, start, is_partial))
+        return list(zip(*each, strict=True))
 
-    def every_state(self, name: str, layer: int, direction: int) -> dict[str, int]:
-        """One direction's part of the [tokens, layers * directions, width] arrays in the slots `name<i>`."""
-        arguments: dict[str, int] = {}
-        for i, width in enumerate(self.descriptor.state_sizes):
-            arguments |= self.for_each_cell(f"{name}{i}", width, layer, direction)
-        return arguments
+    def every_state(self, name: str, cell: int) -> Iterator[tuple[int, Buffer]]:
+        """With all states: a cell's sequence in each [cells, steps, rows, width] buffer `name<i>`."""
+        for index, width in enumerate(self.descriptor.state_sizes) if self.shape.all_states else ():
+            if every := self.buffers.get(f"{name}{index}"):
+                (_, *shape), (stride, *strides), dtype = every.layout
+                start = every.address + cell * stride * every.layout.itemsize
+                yield index, Buffer(start, Layout(tuple(shape), tuple(strides), dtype))
+            else:
+                yield index, self.batch.zeros(self.shape.steps, width, self.sum_type)
 
-    def for_each_cell(self, name: str, width: int, layer: int, direction: int) -> dict[str, int]:
-        d = self.descriptor
-        every = Tokens(self.recording.slot(name), d.num_layers * d.directions * width, self.sum_type)
-        return every.columns_from((layer * d.directions + direction) * width).arguments(name)
+    @cached_property
+    def forward_states(self) -> tuple[States, States, States]:
+        final = self.write_states("final", "state")
+        return self.read_states("state"), self.read_states("reset_state"), final
 
-    def mask(
-        self, kind: str, number: int, result: Tokens, source: Tokens | None, times: range, width: int
-    ) -> None:
-        dropout.drop(
-            self.recording, result, source, self.shape.tokens(times), width,
-            kind=kind, mask=number, batch=self.shape.batch, by_step=kind != "input_dropout",
-            positions=self.recording.slot("positions") if self.shape.offsets else 0,
-        )  # fmt: skip
+    def forward_launch(self, layout: StepLayout, plan: Plan, layer: int, direction: int) -> Launch:
+        initial, restart, final = (each[self.cell(layer, direction)] for each in self.forward_states)
+        reverse = self.descriptor.runs_in_reverse(layer, direction)
+        boundaries = Boundaries(initial, restart, final, self.resets, replaces_initial=not reverse)
+        return Launch(self.batch, self.descriptor, layout, plan, reverse, boundaries)
 
-    def step_arrays(
-        self, layer: int, direction: int, times: range, most_tokens: int, lane: Hashable
-    ) -> dict[str, int]:
+    @cached_property
+    def _cell_inputs(self) -> dict[str, Tokens]:
+        names = [f"input.{name}" for name in self.descriptor.cell.inputs]
+        return {name: self.batch.read(self.buffers[name], self.sum_type, allows_gap=True) for name in names}
+
+    def step_arrays(self, cell: int, times: range | None) -> dict[str, Tokens]:
         """The cell's inputs and its masks, which take a round. Going back, the masks are drawn again."""
-        d, arguments = self.descriptor, dict[str, int]()
-        for name in d.cell.inputs:
-            arguments |= Tokens(self.recording.slot(f"input.{name}"), d.hidden_size, self.sum_type).arguments(
-                f"input.{name}"
-            )
-        wanted = [("recurrent_dropout", d.state_sizes[0], range(1), 0)]
-        wanted += [(f"zoneout{i}", width, times, most_tokens) for i, width in enumerate(d.state_sizes)]
-        wanted = [each for each in wanted if each[0] in self.shape.masks]
-        for kind, width, span, most in wanted:
-            factors = self.buffer((kind, lane, direction), width, span, most)
-            self.mask(kind, layer * d.directions + direction, factors, None, span, width)
-            arguments |= factors.arguments(kind)
-        self.recording.round += bool(wanted)
-        return arguments
-
-    def callers(self, name: str, width: int) -> Tokens:
-        """The rows of "x", "y" or their gradients."""
-        return Tokens(self.recording.slot(name), width, self.descriptor.dtype)
-
-    def buffer(
-        self, name: Hashable, width: int, times: range, most_tokens: int = 0, dtype: str = ""
-    ) -> Tokens:
-        """Scratch rows for the tokens of `times`, by default in the type of sums."""
-        held, itemsize = self.shape.tokens(times), ITEMSIZES[dtype or self.sum_type]
-        stride = padded_stride(width, itemsize)
-        address = self.recording.named(name, max(len(held), most_tokens) * stride * itemsize)
-        return Tokens(address - held.start * stride * itemsize, stride, dtype or self.sum_type)
-
-    def steps_taken(self, times: range, descending: bool) -> range:
-        return range(self.shape.steps - times.stop, self.shape.steps - times.start) if descending else times
+        widths = self.descriptor.state_sizes
+        kinds = [("recurrent_dropout", widths[0], range(1))]
+        masks = {}
+        for kind, width, span in [*kinds, *((f"zoneout{i}", each, times) for i, each in enumerate(widths))]:
+            if kind in self.shape.masks:
+                masks[kind] = self.batch.scratch(width, self.sum_type, span)
+                self.batch.drop(kind, cell, masks[kind], None, span, width)
+        self.recording.round += bool(masks)
+        return self._cell_inputs | masks

@@ -13,7 +13,9 @@ _EPILOGUE = 8  # for each vector that a product or a state brings in
 _NEAR_BYTES, _FAR_BYTES = 28, 18  # a cycle, from a core's own cache and from the shared one
 _MOST_ROWS = 192  # in a group, so that its results stay in cache
 _FEWEST_ROWS = 12  # in a group that need not be so small
-_AHEAD_ROWS = 96  # enough for the input product to hide the reading of its weights
+_TILE_ROWS = 6
+_NEARLY_FREE = 1.04
+_INPUT_ROWS = 96  # enough for the input product to hide the reading of its weights
 
 
 class Hardware(NamedTuple):
@@ -25,7 +27,7 @@ class Plan(NamedTuple):
     together: bool  # the directions run side by side
     groups: int  # of rows, which never wait for each other
     parts: int  # of the units, which meet after every stage
-    ahead: int  # steps whose input product is done at once; a power of two
+    input_steps: int  # steps whose input product is done at once; a power of two
     cycles: float  # that a step of one group takes
     turns: int  # groups for each thread
     reason: str = ""
@@ -37,12 +39,12 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         return (
             f"{'directions side by side, ' * self.together}{self.groups} row group(s) x "
-            f"{self.parts} unit part(s), input product {self.ahead} step(s) ahead ({self.reason})"
+            f"{self.parts} unit part(s), input product {self.input_steps} step(s) at once ({self.reason})"
         )
 
 
 @functools.lru_cache(4096)
-def _step_cycles(layout: StepLayout, rows: int, parts: int, ahead: int, cache_bytes: int) -> float:
+def _step_cycles(layout: StepLayout, rows: int, parts: int, input_steps: int, cache_bytes: int) -> float:
     def share(width: int) -> float:
         return min(1, -(-layout.granules(width) // parts) * layout.granule(width) / width)
 
@@ -52,8 +54,8 @@ def _step_cycles(layout: StepLayout, rows: int, parts: int, ahead: int, cache_by
     for matrix in layout.matrices:
         size, panels = _bytes(matrix) * share(matrix.units), matrix.panels
         arithmetic = rows * matrix.heads * share(matrix.units) * panels.instructions / 2
-        if matrix is layout.ahead:
-            reading = size / _FAR_BYTES / ahead
+        if matrix is layout.input_matrix:
+            reading = size / _FAR_BYTES / input_steps
         else:
             reading = size * (near / _NEAR_BYTES + (1 - near) / _FAR_BYTES)
         cycles += max(arithmetic, reading) + 0.1 * min(arithmetic, reading)
@@ -73,12 +75,12 @@ def _stays_near(layout: StepLayout, cache_bytes: int) -> bool:
     return sum(map(_bytes, layout.matrices)) < cache_bytes / 2
 
 
-def _ahead(layout: StepLayout, rows: int, steps: int, cache_bytes: int) -> int:
-    if layout.ahead is None:
+def _input_steps(layout: StepLayout, rows: int, steps: int, cache_bytes: int) -> int:
+    if layout.input_matrix is None:
         return 1
-    wanted = _AHEAD_ROWS
+    wanted = _INPUT_ROWS
     if _stays_near(layout, cache_bytes):
-        wanted = 12 if rows < 6 else 1  # only to fill the tile
+        wanted = 2 * _TILE_ROWS if rows < _TILE_ROWS else 1  # only to fill the tile
     return 1 << (min(steps, -(-wanted // rows)) - 1).bit_length()
 
 
@@ -89,13 +91,13 @@ def _with_groups(
 
     def with_turns(turns: int) -> Plan:
         rows = -(-batch // (side_by_side * turns))
-        ahead = _ahead(layout, rows, steps, cache_bytes)
+        input_steps = _input_steps(layout, rows, steps, cache_bytes)
         return Plan(
             False,
             -(-batch // rows),
             parts,
-            ahead,
-            _step_cycles(layout, rows, parts, ahead, cache_bytes),
+            input_steps,
+            _step_cycles(layout, rows, parts, input_steps, cache_bytes),
             turns,
         )
 
@@ -105,7 +107,7 @@ def _with_groups(
             if (
                 turns > fewest.turns
                 and batch >= side_by_side * turns * _FEWEST_ROWS
-                and (finer := with_turns(turns)).step_cycles < 1.04 * fewest.step_cycles
+                and (finer := with_turns(turns)).step_cycles < _NEARLY_FREE * fewest.step_cycles
             ):
                 return finer
     return fewest

@@ -1,6 +1,6 @@
-"""The order in which a stack's layers and directions run, for any back end."""
+"""The order of a stack's layers and of the masks between them, for any back end."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Protocol, TypeVar
 
 from recurra.descriptors.rnn import RNNDescriptor
@@ -9,51 +9,37 @@ Rows = TypeVar("Rows")  # a back end's array with a row for each token
 
 
 class Backend(Protocol[Rows]):
-    def recur(self, layer: int, direction: int, x: Rows) -> Rows: ...
+    def layer(self, layer: int, given: Rows, /) -> Rows | None:
+        """A layer's output from its input or, going back, its input's gradient, if anything needs that."""
 
-    def concatenate(self, layer: int, outputs: Sequence[Rows]) -> Rows: ...
-
-    def add(self, layer: int, outputs: Sequence[Rows]) -> Rows: ...
-
-    def drop(self, layer: int, y: Rows) -> Rows: ...
-
-    def drop_input(self, layer: int, x: Rows) -> Rows: ...
+    def drop(self, layer: int, kind: str, number: int, given: Rows, /) -> Rows:
+        """A layer's input, or its gradient, through the `number`-th mask of a kind."""
 
 
-class BackwardBackend(Protocol[Rows]):
-    """None stands for a gradient that nobody wants."""
-
-    def drop(self, layer: int, y: Rows) -> Rows: ...
-
-    def drop_input_gradient(self, layer: int, dx: Rows) -> None: ...
-
-    def split(self, dy: Rows) -> list[Rows]: ...
-
-    def recur_backward(self, layer: int, direction: int, dy: Rows) -> Rows | None: ...
-
-    def add_gradients(self, layer: int, parts: Sequence[Rows | None]) -> Rows | None: ...
+def _masks_before(layer: int, kinds: Collection[str]) -> list[tuple[str, int]]:
+    numbers = {"dropout": layer - 1, "input_dropout": layer}
+    return [(kind, number) for kind, number in numbers.items() if kind in kinds and number >= 0]
 
 
-def forward(descriptor: RNNDescriptor, backend: Backend[Rows], x: Rows, masks: Collection[str]) -> Rows:
-    """`masks` are the kinds that the call draws. Those inside the recurrence are the back end's matter."""
-    join = backend.add if descriptor.bidirectional == "sum" else backend.concatenate
+def forward(descriptor: RNNDescriptor, backend: Backend[Rows], x: Rows, kinds: Collection[str]) -> Rows:
+    """`kinds` are the masks that the call draws. Those inside the recurrence are the back end's matter."""
     for layer in range(descriptor.num_layers):
-        if layer and "dropout" in masks:
-            x = backend.drop(layer - 1, x)
-        if "input_dropout" in masks:
-            x = backend.drop_input(layer, x)
-        x = join(layer, [backend.recur(layer, direction, x) for direction in range(descriptor.directions)])
+        for mask in _masks_before(layer, kinds):
+            x = backend.drop(layer, *mask, x)
+        y = backend.layer(layer, x)
+        assert y is not None
+        x = y
     return x
 
 
 def backward(
-    descriptor: RNNDescriptor, backend: BackwardBackend[Rows], dy: Rows, masks: Collection[str]
-) -> None:
+    descriptor: RNNDescriptor, backend: Backend[Rows], dy: Rows, kinds: Collection[str]
+) -> Rows | None:
+    """The gradient of the stack's input, if it is wanted."""
     for layer in reversed(range(descriptor.num_layers)):
-        parts = [dy, dy] if descriptor.bidirectional == "sum" else backend.split(dy)
-        dx = backend.add_gradients(layer, [backend.recur_backward(layer, *each) for each in enumerate(parts)])
-        if dx is None:
-            return
-        if "input_dropout" in masks:
-            backend.drop_input_gradient(layer, dx)
-        dy = backend.drop(layer - 1, dx) if layer and "dropout" in masks else dx
+        if (dx := backend.layer(layer, dy)) is None:
+            return None
+        dy = dx
+        for mask in reversed(_masks_before(layer, kinds)):
+            dy = backend.drop(layer, *mask, dy)
+    return dy

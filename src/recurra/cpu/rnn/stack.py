@@ -1,8 +1,11 @@
-"""A descriptor's steps, laid out for this machine."""
+"""A stack of layers: its descriptor's steps, laid out for this machine."""
 
 import functools
-from collections.abc import Iterator
-from typing import TypeAlias
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from recurra.cells.derivative import Derivative, differentiate
 from recurra.cells.graph import Node
@@ -11,14 +14,13 @@ from recurra.cells.step import Layer, Step, new_states
 from recurra.cpu.matmul.panels import Panels
 from recurra.cpu.rnn.layout import Matrix, StepLayout
 from recurra.descriptors import checks
-from recurra.descriptors.rnn import BIAS_OF, BIASES, RNNDescriptor
+from recurra.descriptors.rnn import BIAS_OF, BIASES, DROPOUTS, RNNDescriptor
 from recurra.jit import targets
 from recurra.jit.dots import Dot
 from recurra.jit.storage import ITEMSIZES
-from recurra.runtime.memory import LINE, padded_stride, round_up
+from recurra.runtime.memory import LINE, round_up
 
 Masks: TypeAlias = frozenset[str]  # the kinds that a call draws, named as in `RNNDescriptor.dropouts`
-MatrixKey: TypeAlias = tuple[int, int, str, tuple[int, ...], bool]
 NO_MASKS: Masks = frozenset()
 _differentiate = functools.lru_cache(256)(differentiate)
 
@@ -30,23 +32,19 @@ def _operands(d: RNNDescriptor, target: targets.Target) -> str:
     return "int16" if d.allow_tf32 and not keeps_type else d.dtype
 
 
-class Network:
+class Stack:
     """States and tapes are of `sum_type`. Products take `operands`, where that pays."""
 
     def __init__(self, descriptor: RNNDescriptor, zoneout: tuple[float, ...] = ()) -> None:
-        self.descriptor, self._zoneout = descriptor, zoneout
-        self.sum_type, self.operands = (
-            checks.sum_type(descriptor.dtype),
-            _operands(descriptor, targets.current()),
-        )
-        self.itemsize, self.is_narrow = (
-            8 if self.sum_type == "float64" else 4,
-            descriptor.dtype in checks.NARROW,
-        )
-        self.target, self._cell = targets.current(), descriptor.cell.equations()
-        self.shapes = [descriptor.layer_shapes(layer) for layer in range(descriptor.num_layers)]
+        d = self.descriptor = descriptor
+        self.target, self._cell, self._zoneout = targets.current(), d.cell.equations(), zoneout
+        self.sum_type, self.operands = checks.sum_type(d.dtype), _operands(d, self.target)
+        self.itemsize, self.cells = ITEMSIZES[self.sum_type], d.num_layers * d.directions
+        self.shapes = [d.layer_shapes(layer) for layer in range(d.num_layers)]
+        self.weight_shapes, self.state_count = d.weight_shapes, len(d.state_sizes)
+        self.dtype, self.state_dtype = np.dtype(d.dtype), np.dtype(self.sum_type)
         self._graph, self.layout = functools.cache(self._new_graph), functools.cache(self._layout)
-        self.forward_layout, self.tape = functools.cache(self._forward_layout), functools.cache(self._tape)
+        self.forward_layout = functools.cache(self._forward_layout)
         self.input_transpose = functools.cache(self._input_transpose)
 
     def _new_graph(self, skips: bool, masks: Masks) -> tuple[Node, ...]:
@@ -103,41 +101,40 @@ class Network:
         product = Product("weight_ih", gates, True, Place("token", "adjoint"), depth, ())
         return Matrix("dx", product, Panels.of(depth, self.input_size(layer), self.operands, self.target), 0)
 
-    def _tape(
-        self, recompute: bool, masks: Masks
-    ) -> tuple[dict[tuple[int, int | None], tuple[int, int, str]], int]:
-        """For each array of a tape, the bytes a token before it, its stride and its type; and their total.
-
-        (layer, direction) names what that direction records, and (layer, None) the layer's output.
-        """
-        d, places, size = self.descriptor, {}, 0
-        for layer in range(d.num_layers):
-            widths: dict[int | None, int] = {None: d.output_size} if layer < d.num_layers - 1 else {}
-            if not recompute:
-                recorded = sum(node.width for node in self.derivative(layer, masks).tape)
-                widths |= dict.fromkeys(range(d.directions), recorded)
-            for direction, width in widths.items():
-                dtype = d.dtype if direction is None else self.sum_type
-                stride = padded_stride(width, ITEMSIZES[dtype])
-                places[layer, direction] = size, stride, dtype
-                size += round_up(stride * ITEMSIZES[dtype], self.itemsize)
-        return places, size
-
     def forward_matrices(self) -> Iterator[tuple[int, int, Matrix]]:
         for layer in range(self.descriptor.num_layers):
             for direction in range(self.descriptor.directions):
                 for matrix in self.forward_layout(layer).matrices:
                     yield layer, direction, matrix
 
+    def forward_vectors(self) -> Iterator[tuple[int, int, str]]:
+        for layer in range(self.descriptor.num_layers):
+            names = self.forward_layout(layer).step.vectors
+            yield from itertools.product([layer], range(self.descriptor.directions), names)
+
     @functools.cached_property
-    def snapshot(self) -> tuple[dict[MatrixKey, int], int]:
-        """The offset of each matrix in a packed snapshot of the weights, and its size."""
-        offsets, size = {}, 0
-        for layer, direction, matrix in self.forward_matrices():
-            offsets[matrix_key(layer, direction, matrix)] = size
-            size += round_up(matrix.bytes, LINE)
-        return offsets, size
+    def packed_places(self) -> dict[Hashable, int]:
+        """Where packed weights have each matrix, by `matrix_key`, and each vector; under None, their end."""
+        sizes: dict[Hashable, int] = {matrix_key(*each): each[2].bytes for each in self.forward_matrices()}
+        sizes |= {key: self.shapes[key[0]][key[2]][0] * self.itemsize for key in self.forward_vectors()}
+        starts = itertools.accumulate([round_up(size, LINE) for size in sizes.values()], initial=0)
+        return dict(zip([*sizes, None], starts, strict=True))
 
 
-def matrix_key(layer: int, direction: int, matrix: Matrix) -> MatrixKey:
+def matrix_key(layer: int, direction: int, matrix: Matrix) -> Hashable:
     return layer, direction, matrix.product.matrix, matrix.product.gates, matrix.product.transposed
+
+
+_stacks = functools.lru_cache(64)(Stack)
+
+
+def stack_for(descriptor: RNNDescriptor, live: bool = False) -> Stack:
+    """Layers that compute the same share one, and so their prepared calls.
+
+    `live` weights are read at each call, and never as integers.
+    """
+    fields: dict[str, Any] = dict.fromkeys([*DROPOUTS, "zoneout"])
+    fields |= {"allow_tf32": False, "quantized": False} if live else {}
+    if descriptor.dtype == "bfloat16" and not live:  # its own rounding is ten times as large
+        fields["allow_tf32"] = True
+    return _stacks(descriptor.replace(**fields), descriptor.zoneout_rates)

@@ -1,0 +1,152 @@
+"""Recurrent calls on CPU tensors: describing them, addressing them, and allocating the results."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from recurra.cpu import dropout
+from recurra.cpu.rnn.stack import Stack
+from recurra.operators import arrays
+from recurra.operators.rnn.prepared import KEPT_CALLS, Prepared, Watched
+from recurra.operators.rnn.weights import PackedWeights
+from recurra.runtime.buffers import Layout
+from recurra.runtime.memory import address, round_up
+from recurra.torch.base import threads
+from recurra.torch.kept import Kept
+from recurra.torch.spec import Spec, Tables, stack_of
+from recurra.torch.tensors import allocator, layout_of
+
+_address = Tensor.data_ptr
+_TAPE_SIZES = 3  # the bits of a tape's size that are kept as it is rounded up, so that memory is found again
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether as many other tensors differ from these in nothing but their memory."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def readable(tensors: Sequence[Tensor], weights: int) -> list[Tensor]:
+    """The same tensors, or copies where kernels cannot read one as it lies. The last ones are weights."""
+    first = len(tensors) - weights
+    found = [each.resolve_neg() if each.is_neg() else each for each in tensors]
+    return [*found[:first], *(each.contiguous() for each in found[first:])]
+
+
+def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
+    found = [*map(_address, tensors)]
+    if 0 in found and any(each.numel() and not each.data_ptr() for each in tensors):
+        raise ValueError("a tensor's storage has been freed; expected it in memory")
+    return found
+
+
+def _allocators(prepared: Prepared) -> list[Callable[[], Tensor]]:
+    layouts = dict(prepared.results)
+    if tape := layouts.get("tape"):
+        step = 1 << max(0, tape.size.bit_length() - 1 - _TAPE_SIZES)
+        layouts["tape"] = Layout.dense([round_up(tape.size, step)], "uint8")
+    return [*map(allocator, layouts.values())]
+
+
+@functools.lru_cache(KEPT_CALLS)
+def _prepared(
+    stack: Stack, spec: Spec, p: float, taped: bool, count: int, watched: Watched | None,
+    tensors: tuple[tuple[torch.Size, tuple[int, ...], torch.dtype], ...], tables: tuple[tuple[str, Any], ...],
+) -> tuple[Prepared, list[Callable[[], Tensor]]]:  # fmt: skip
+    layouts = {
+        name: Layout(tuple(shape), strides, str(dtype).removeprefix("torch."))
+        for name, (shape, strides, dtype) in zip(spec.names(stack), tensors, strict=bool(not watched))
+    }
+    layouts |= {name: arrays.layout(*form) for name, form in tables}
+    prepared = Prepared.forward(stack, layouts, spec.options(p, taped), count, watched)
+    return prepared, _allocators(prepared)
+
+
+class Call:
+    """The kernels for `readable` tensors like these, with these very tables. The constructor checks them.
+
+    With `kept`, which packed the weights among the tensors, `forward_packed` is the way to run it.
+    """
+
+    def __init__(
+        self, spec: Spec, tensors: Sequence[Tensor], tables: Tables, taped: bool,
+        kept: Kept[PackedWeights] | None = None,
+    ) -> None:  # fmt: skip
+        self.spec, self.tables, self._taped, self._threads = spec, tables, taped, threads()
+        self._stack = kept.packed.stack if kept else stack_of(spec.network, tensors[0].dtype)
+        self._weights, self._kept = len(self._stack.weight_shapes), kept
+        self._arrays = tables.arrays(spec)
+        if draws := tables.draws(spec):
+            self._arrays["draws"] = dropout.table(draws, self._stack.itemsize)
+        self._table_addresses = [*map(address, self._arrays.values())]
+        self._prepared, self._allocators = self._find(tensors, kept)
+        self._prepared.operator.check_tables(self._arrays)
+        self._backward: dict[Any, tuple[Callable[..., bool], Prepared, list[Callable[[], Tensor]]]] = {}
+
+    def _find(self, tensors: Sequence[Tensor], kept: Kept[PackedWeights] | None) -> Any:
+        tables, watched = self._arrays, None
+        if kept:
+            tensors, watched = tensors[: -self._weights], (kept.sizes, kept.may_sample)
+            tables = tables | {"packed": kept.packed.array}
+        return _prepared(
+            self._stack, self.spec, self.tables.p, self._taped, self._threads, watched,
+            tuple([(each.shape, each.stride(), each.dtype) for each in tensors]),
+            tuple([(name, (each.shape, each.strides, each.dtype)) for name, each in tables.items()]),
+        )  # fmt: skip
+
+    def forward(self, tensors: Sequence[Tensor], tape: Tensor | None = None) -> list[Tensor]:
+        """The output, the states and, if it is taped, the tape, for which the caller may give memory."""
+        if tape is None:
+            results = [allocate() for allocate in self._allocators]
+        else:
+            self._prepared.operator.check("tape", layout_of(tape))
+            results = [*(allocate() for allocate in self._allocators[:-1]), tape]
+        self._prepared.call.run(*addresses_of(tensors), *self._table_addresses, *map(_address, results))
+        return results
+
+    def forward_packed(self, tensors: Sequence[Tensor], checks: bool = True) -> list[Tensor] | None:
+        """As `forward`, or None if the weights are no longer those that were packed."""
+        kept: Any = self._kept
+        if not (watched := kept.slots(tensors[-self._weights :]) if checks else kept.unchecked):
+            return None
+        results = [allocate() for allocate in self._allocators]
+        given = *addresses_of(tensors[: -self._weights]), *self._table_addresses, kept.packed.buffer.address
+        return None if self._prepared.call.run(*given, *map(_address, results), *watched) else results
+
+    def backward(
+        self,
+        tensors: Sequence[Tensor],
+        tape: Tensor,
+        outputs: Sequence[Tensor | None],
+        needed: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The gradients of the `needed` tensors, from those of the `outputs`, where None means zeros."""
+        given = [each for each in outputs if each is not None]
+        key = *needed, *[each is None for each in outputs]
+        known = self._backward.get(key)
+        if not (known and known[0](*tensors, tape, *given)):  # a hook may have packed the saved tensors
+            tensors, tape, given = readable(tensors, self._weights), tape.contiguous(), readable(given, 0)
+            forward, _ = self._find(tensors, None)
+            forward.operator.check("tape", layout_of(tape))
+            results = [name for name, each in zip(forward.results, outputs, strict=False) if each is not None]
+            prepared = forward.backward(
+                {f"d.{name}": layout_of(each) for name, each in zip(results, given, strict=True)},
+                [
+                    name
+                    for name, is_needed in zip(self.spec.names(self._stack), needed, strict=True)
+                    if is_needed
+                ],
+            )
+            known = self._backward[key] = guard([*tensors, tape, *given]), prepared, _allocators(prepared)
+        found = [allocate() for allocate in known[2]]
+        known[1].call.run(
+            *addresses_of(tensors),
+            *self._table_addresses,
+            *addresses_of([tape, *given]),
+            *map(_address, found),
+        )
+        found.reverse()
+        return [found.pop() if is_needed else None for is_needed in needed]
