@@ -136,5 +136,5 @@ def test_compile_of_a_cell():
 @pytest.mark.parametrize("module, shape", [(nn.GRU(5, 7), (4, 3, 5)), (nn.Conv2d(16, 16, 3), (1, 16, 5, 5))])
 def test_an_exported_operator_checks_its_types(module, shape):
     program = torch.export.export(recurra.torch.accelerate(module), (torch.ones(shape),))
-    with pytest.raises((TypeError, ValueError), match="weight.* type"):
+    with pytest.raises((TypeError, ValueError), match=r"weight.* type"):
         program.module()(randn(*shape))
