@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench gpu floors newest arm windows
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -27,6 +27,12 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/recurra bench
+
+floors newest: .venv/dev
+	.ci/releases $@ --numprocesses auto
+
+arm windows: .venv/dev
+	.ci/elsewhere $@
 
 gpu:
 	PYTHON=$(PYTHON) .ci/gpu

@@ -82,7 +82,7 @@ def test_what_was_used_longest_ago_is_dropped(folder, monkeypatch):
     for age, key in enumerate("dcba", 1):
         cache.write(key, bytes(1000))
         os.utime(folder / f"{key}.kernel", (0, 10**9 - age))
-    for name in ("notes.txt", "killed.0.draft"):
+    for name in ("notes.txt", ".recurra-killed.draft"):
         (folder / name).write_bytes(bytes(9000))
         os.utime(folder / name, (0, 0))
     assert cache.read("a")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from recurra.descriptors.checks import BFLOAT16
+from recurra.jit import files
 from recurra.runtime.memory import Array
 
 FORMAT_VERSION = 2  # 1 is the same without narrow types, users' cells, heads and regularisers
@@ -24,15 +24,13 @@ def write(
     """Replace `path` in one move, so that a failure leaves what was there."""
     path = Path(path).expanduser().resolve()
     metadata = {"recurra": json.dumps({"format": FORMAT_VERSION, "kind": kind, "descriptor": fields})}
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".recurra-") as staging:
-        draft = Path(staging, path.name)
+    with files.replacing(path, 0o600 if path.exists() else 0o666) as draft:
         with draft.open("wb") as file:
             file.write(safetensors.numpy.save(dict(tensors), metadata))
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
             draft.chmod(path.stat().st_mode)
-        draft.replace(path)
 
 
 def _unreadable(path: Path, error: Exception) -> ValueError:

@@ -4,11 +4,12 @@ import contextlib
 import hashlib
 import logging
 import os
-import secrets
 import time
 from pathlib import Path
 
 import platformdirs
+
+from recurra.jit import files
 
 log = logging.getLogger("recurra")
 MOST_BYTES = 256 << 20
@@ -65,20 +66,15 @@ def write(key: str, content: bytes) -> None:
     if (folder := directory()) is None:
         log.info("not caching a kernel: there is no home folder; set RECURRA_CACHE_DIR")
         return
-    # Not by `tempfile`, which on Windows tries for hours in a folder that it cannot write.
-    draft = folder / f"{key}.{secrets.token_hex(8)}.draft"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(folder.stat()):
             log.warning("not caching kernels in %s: another user can write there", folder)
             return
-        draft.touch(0o644, exist_ok=False)
-        draft.write_bytes(_checksum(key, content) + content)
-        draft.replace(folder / f"{key}.kernel")
+        with files.replacing(folder / f"{key}.kernel", 0o644) as draft:
+            draft.write_bytes(_checksum(key, content) + content)
     except OSError as error:
         log.info("not caching a kernel in %s: %s", folder, error)
-        with contextlib.suppress(OSError):
-            draft.unlink()
         return
     _bytes_until_trim -= len(content)
     if _bytes_until_trim < 0:
@@ -89,7 +85,7 @@ def write(key: str, content: bytes) -> None:
 def _trim(folder: Path, most_bytes: int) -> None:
     """Drop the entries that were used longest ago. Other processes may be doing the same."""
     found = {}
-    for path in [*folder.glob("*.kernel"), *folder.glob("*.*.draft")]:
+    for path in [*folder.glob("*.kernel"), *folder.glob(files.DRAFTS)]:
         with contextlib.suppress(OSError):
             found[path] = path.stat()
     kept = 0

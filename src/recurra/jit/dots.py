@@ -156,6 +156,8 @@ def instruction(name: str, total: Value, left: Value, right: Value) -> Value:
     if total.element == F32:
         kind = ir.VectorType(_BFLOAT, left.lanes)
         left, right = (Value(builder().bitcast(each.raw, kind)) for each in (left, right))
+    elif target().architecture == "x86_64":  # LLVM 20 wants whole words, and later ones still take them
+        left, right = left.bits_as(I32), right.bits_as(I32)
     return intrinsic(name, total.raw.type, total, left, right)
 
 
