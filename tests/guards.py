@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 
-from recurra.operators.conv import conv_shortcut
+from recurra.operators.oldconv import conv_shortcut
 from recurra.runtime import job, memory
 from recurra.runtime.call import PreparedCall
 from recurra.runtime.recording import Recording

@@ -8,9 +8,12 @@ from recurra.descriptors.cell import CellDescriptor, Nonlinearity
 from recurra.descriptors.dropout import DropoutDescriptor
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.descriptors.winograd import WinogradDescriptor
-from recurra.numpy.conv import Conv2d
+from recurra.numpy.conv import Conv1d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from recurra.numpy.conv2d import Conv2d
+from recurra.numpy.conv_stream import ConvStream
 from recurra.numpy.dropout import dropout
-from recurra.numpy.rnn import RNN, load
+from recurra.numpy.loading import load
+from recurra.numpy.rnn import RNN
 from recurra.numpy.stream import Stream
 from recurra.runtime.machine import get_num_threads, set_num_threads
 
@@ -18,7 +21,13 @@ __all__ = [
     "RNN",
     "CellDescriptor",
     "CellError",
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvStream",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "DropoutDescriptor",
     "Nonlinearity",
     "RNNDescriptor",

@@ -2,6 +2,7 @@
 
 import itertools
 
+import convolving
 import numpy as np
 import oracle
 import pytest
@@ -10,8 +11,11 @@ from samples import normal
 from torch.nn import functional
 
 from recurra import Conv2d
-from recurra.cpu.conv import plan
-from recurra.operators.conv import conv_gradient, convolution
+from recurra.operators.conv import gradient
+from recurra.operators.conv.forward import convolve
+from recurra.runtime.buffers import Layout
+from recurra.runtime.call import PreparedCall
+from recurra.runtime.recording import Recording
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
@@ -21,32 +25,12 @@ TILES = [(3, 4), (3, 2), (5, 2), (3, "direct")]
 @pytest.fixture(autouse=True)
 def channels_in_the_lanes(monkeypatch, request):
     """So that a test runs one direct kernel, whichever the planner would choose."""
-    cycles, factor = plan._cycles, 1e-9 if "pixels_in_the_lanes" in request.node.name else 1e9
-    monkeypatch.setattr(
-        plan,
-        "_cycles",
-        lambda problem, method, live: cycles(problem, method, live) * (factor if method.planes else 1),
-    )
+    wanted = "pixels_in_the_lanes" in request.node.name
+    convolving.prefer(monkeypatch, lambda algorithm: convolving.is_planar(algorithm) != wanted)
 
 
-def check(x, weight, padding=1, layout="nchw", groups=1, gradients=True, **options):
-    bias, tolerance = normal(len(weight), seed=4, dtype=x.dtype), 5e-6 if x.dtype == np.float32 else None
-    conv = Conv2d(weight, bias, padding, layout, groups=groups, **options)
-    (top, bottom), (left, right) = conv.descriptor.padding
-    leaves = [each.requires_grad_() for each in oracle.tensors([x, weight, bias])]
-    expected = functional.conv2d(
-        functional.pad(leaves[0], (left, right, top, bottom)), *leaves[1:], groups=groups
-    )
-    expected = expected.permute(LAYOUTS[layout])
-    images = np.ascontiguousarray(x.transpose(LAYOUTS[layout]))
-    oracle.assert_close(conv(images), expected, tolerance)
-    if gradients:
-        y, backward = conv.vjp(images)
-        dy = normal(*y.shape, seed=5, dtype=x.dtype)
-        dx, others = backward(dy)
-        exact = torch.autograd.grad(expected, leaves, oracle.tensors(dy))
-        found = [y, dx, others["weight"], others["bias"]]
-        oracle.assert_close(found, [expected, exact[0].permute(LAYOUTS[layout]), *exact[1:]], tolerance)
+def check(x, weight, padding=1, layout="nchw", groups=1, **options):
+    convolving.check(x, weight, layout == "nhwc", padding=padding, groups=groups, **options)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -67,7 +51,7 @@ def test_targets_types_groups_and_long_rows(target, layout, tile, dtype):
 
 
 @pytest.mark.parametrize("kernel", [(1, 1), (7, 7), (2, 4), (1, 9)])
-def test_other_kernels_run_directly(kernel):
+def test_other_kernels(kernel):
     check(normal(2, 5, 9, 40), normal(20, 5, *kernel), "same")
 
 
@@ -107,21 +91,33 @@ def test_depthwise():
 @pytest.mark.parametrize("on_the_fly", [False, True])
 @pytest.mark.parametrize("tile", [2, 4])
 def test_many_channels(monkeypatch, on_the_fly, tile):
-    monkeypatch.setattr(plan, "_cycles", lambda _, method, live: method.on_the_fly != on_the_fly)
+    convolving.prefer(monkeypatch, lambda algorithm: ("fly" in str(algorithm)) != on_the_fly)
     check(np.maximum(normal(1, 531, 11, 10), 0), normal(150, 531, 3, 3, seed=2), tile=tile)
 
 
 @pytest.mark.parametrize("tile", [4, "direct"])
 def test_weights_with_their_channels_last(target, tile):
     x, weight, dy = normal(2, 37, 9, 9), normal(21, 37, 3, 3), normal(2, 21, 9, 9)
-    d, last = Conv2d(weight, padding=1, tile=tile).descriptor, convolution.laid_out(weight, True)
+    d = Conv2d(weight, padding=1, tile=tile).descriptor
 
-    def everything(weight, is_last):
-        y = convolution.forward(d, x, weight, convolution.Epilogue(), False, 1)
-        dx = convolution.input_gradient(d, weight, dy, False, 1)
-        return y, dx, conv_gradient.weight_gradient(d, x, dy, is_last, 1)
+    def layout(array):
+        return Layout(array.shape, tuple(stride // 4 for stride in array.strides), "float32")
 
-    np.testing.assert_equal(everything(last, True), everything(weight, False))
+    def convolved(d, x, weight, like):
+        recording, y = Recording(1), np.empty_like(like)
+        buffers = recording.input("x", layout(x)), recording.output("y", layout(y))
+        convolve(recording, d, *buffers, recording.input("w", layout(weight)))
+        PreparedCall(recording).run(x.ctypes.data, y.ctypes.data, weight.ctypes.data)
+        return y
+
+    def everything(weight):
+        dw = np.empty_like(weight)
+        for_weights = gradient.WeightGradient(d, layout(x), layout(dy), layout(dw), 1)
+        for_weights.run(x.ctypes.data, dy.ctypes.data, dw.ctypes.data)
+        return convolved(d, x, weight, dy), convolved(d.adjoint(x.shape), dy, weight, x), dw
+
+    last = np.moveaxis(convolving.arranged(weight, last=True), -1, 1)
+    np.testing.assert_equal(everything(last), everything(weight))
 
 
 @pytest.mark.parametrize("shape", [(5, 24, 41, 37), (1, 130, 9, 9)])
@@ -230,6 +226,6 @@ def test_a_batch_of_single_pixels(layout, kernel, padding):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("side, tile", TILES)
 def test_the_weights_gradient_with_x_and_dy_swapped(monkeypatch, layout, side, tile):
-    monkeypatch.setattr(conv_gradient, "_SWAPPING_CYCLES", (-np.inf, 0))
+    monkeypatch.setattr(gradient, "_SWAPPING", 0)
     for padding, groups in [(1, 1), (((0, 6), (5, 1)), 2)]:
         check(normal(2, 38, 7, 10), normal(6, 38 // groups, side, side), padding, layout, groups, tile=tile)

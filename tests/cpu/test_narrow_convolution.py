@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 import torch
+from convolving import prefer
 from samples import normal
 from torch.nn import functional
 
 from recurra import Conv2d
-from recurra.cpu.conv import plan
 from recurra.jit.dots import Dot
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -58,7 +58,7 @@ def test_gradients_keep_the_type(activation, slope):
 @pytest.fixture
 def integers(monkeypatch, caplog):
     """Makes the planner take integer products wherever it may. Gives the types that calls then used."""
-    monkeypatch.setattr(plan, "_cycles", lambda _, method, live: method.dot is None)
+    prefer(monkeypatch, lambda algorithm: " in int" not in str(algorithm))
     caplog.set_level("INFO", "recurra")
     return lambda: set(re.findall(r" in (int\d+)", caplog.text))
 

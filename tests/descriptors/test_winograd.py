@@ -21,17 +21,20 @@ def matrix(text):
     return tuple(tuple(map(Fraction, row.split())) for row in text.split(";"))
 
 
-@pytest.mark.parametrize("monic", [False, True])
-@pytest.mark.parametrize("m, r", [(2, 3), (4, 3), (2, 5)])
-def test_transforms_correlate_exactly(m, r, monic):
-    g, b, a = (np.array(each, object) for each in transforms(m, r, monic))
+@pytest.mark.parametrize(
+    "m, r", [(1, 1), (2, 3), (4, 3), (2, 5), (5, 3), (7, 2), (10, 7), (22, 11), (33, 32)]
+)
+def test_transforms_correlate(m, r):
+    """With real points they do so exactly."""
+    g, b, a = (np.array(each.matrix(), object if m + r < 10 else float) for each in transforms(m, r))
     for tap, position in itertools.product(range(r), range(m + r - 1)):
-        assert list(a @ (g[:, tap] * b[:, position])) == [output + tap == position for output in range(m)]
+        errors = a @ (g[:, tap] * b[:, position]) - (np.arange(m) + tap == position)
+        assert max(abs(errors)) <= (0 if m + r < 10 else 1e-14)
 
 
 @pytest.mark.parametrize("alpha", G)
 def test_the_weights_transform_is_mkl_dnns(alpha):
-    assert transforms(alpha - 2, 3).weights == matrix(G[alpha])
+    assert transforms(alpha - 2, 3).weights.matrix() == matrix(G[alpha])
 
 
 def offsets(d):

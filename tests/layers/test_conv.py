@@ -6,8 +6,12 @@ import pytest
 from samples import FORMS, normal
 
 from recurra import Conv2d, WinogradDescriptor
+from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import compiler
-from recurra.operators.conv import convolution
+from recurra.operators.conv.forward import convolve
+from recurra.operators.conv.weights import PackedWeights
+from recurra.runtime.buffers import Layout
+from recurra.runtime.recording import Recording
 
 WEIGHT, X = normal(20, 9, 3, 3), normal(2, 9, 6, 11)
 
@@ -31,7 +35,7 @@ def test_one_image_no_images_and_copies():
     "inputs, outputs, side, method",
     [
         (3, 64, 224, "direct"),
-        (64, 64, 56, "Winograd F(4,3), blocks"),
+        (64, 64, 56, "Winograd F(4,3), patches"),
         (512, 512, 7, "Winograd"),
         (64, 64, 1, "direct"),
     ],
@@ -42,13 +46,16 @@ def test_the_planner_picks_by_shape(caplog, inputs, outputs, side, method):
     assert method in caplog.text
 
 
-def test_scratch_does_not_grow_with_the_image():
-    descriptor = Conv2d(normal(64, 64, 3, 3), padding=1).descriptor
-    for side in (200, 20_000):
-        job = convolution._Prepared(
-            descriptor, (8, 64, side, side), (True, True), (False, False), None, 2
-        ).job
-        assert job.workspace_bytes < 2 << 20
+@pytest.mark.parametrize(
+    "kernel, sides", [((3, 3), (200, 20_000)), ((11,), (20_000, 10**8)), ((3, 3, 3), (40, 900))]
+)
+def test_scratch_does_not_grow_with_the_image(kernel, sides):
+    d = ConvDescriptor.of((64, 64, *kernel), "float32", padding="same")
+    for side in sides:
+        recording, layout = Recording(2), Layout.channels_last((8, 64, *[side] * len(kernel)), "float32")
+        weights = PackedWeights(d, normal(*d.weight_shape))
+        convolve(recording, d, recording.input("x", layout), recording.output("y", layout), weights)
+        assert recording.finish().workspace_bytes < (2 if len(kernel) == 2 else 10) << 20
 
 
 @pytest.mark.parametrize("layout, inputs", [("nchw", 47), ("nhwc", 1)])
@@ -66,8 +73,13 @@ def test_after_prepare_no_image_size_compiles(monkeypatch, fresh_engines, layout
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"stride": 2}, "stride is 2"),
-        ({"dilation": (1, 2)}, r"dilation is \(1, 2\)"),
+        ({"stride": 0}, "stride is 0"),
+        ({"stride": 1.5}, "stride is 1.5"),
+        ({"dilation": (1, 2, 3)}, r"dilation is \(1, 2, 3\)"),
+        ({"stride": 2, "padding": "same"}, "padding is 'same'"),
+        ({"stride": 2, "tile": 4}, "tile is 4"),
+        ({"output_padding": 1}, "output_padding is 1"),
+        ({"padding_mode": "wrap"}, "padding_mode is 'wrap'"),
         ({"padding": -1}, "padding is -1"),
         ({"padding": "full"}, "padding is 'full'"),
         ({"padding": (1, 1, 1, 1)}, r"padding is \(1, 1, 1, 1\)"),

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from recurra.bench import models, quantised_peers
-from recurra.numpy.conv import Conv2d
+from recurra.numpy.conv2d import Conv2d
 from recurra.runtime.memory import Array
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's colours

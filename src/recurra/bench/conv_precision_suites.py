@@ -11,7 +11,7 @@ from recurra.bench.conv_suites import exact, numpy_contestant
 from recurra.bench.race import Contestant
 from recurra.bench.rows import ConvRow
 from recurra.bench.suites import Heat, thread_counts
-from recurra.numpy.conv import Conv2d
+from recurra.numpy.conv2d import Conv2d
 from recurra.runtime.memory import Array
 
 _Arrays = tuple[Array, Array, Array]  # images, weights and bias

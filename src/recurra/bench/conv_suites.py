@@ -12,7 +12,7 @@ from recurra.bench import onnx_peers
 from recurra.bench.race import Contestant
 from recurra.bench.rows import ConvRow
 from recurra.bench.suites import Heat, thread_counts
-from recurra.numpy.conv import Conv2d
+from recurra.numpy.conv2d import Conv2d
 from recurra.runtime.machine import set_num_threads
 from recurra.runtime.memory import Array
 

@@ -92,7 +92,7 @@ class WinogradDescriptor:
 
     @property
     def _g(self) -> _Array:
-        return np.array(transforms(self.alpha - 2, 3).weights, np.float64)
+        return np.array(transforms(self.alpha - 2, 3).weights.matrix(), np.float64)
 
     def _blocks(self) -> tuple[list[int], list[int]]:
         """The sizes of the axes, and the order in which the format has them."""

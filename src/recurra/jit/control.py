@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from recurra.jit.values import I64, Index, Operand, Pointer, Value, builder, emitter, integer
+from recurra.jit.values import I64, POINTER, Index, Operand, Pointer, Type, Value, builder, emitter, integer
 
 
 class Variable:
@@ -25,6 +25,13 @@ class Variable:
 
     def add(self, amount: Operand) -> None:
         self.set(self.get() + amount)
+
+
+def local_array(element: Type, size: int) -> Pointer:
+    """Uninitialised memory on the kernel's stack, which starts on a cache line."""
+    memory = emitter.get().entry.alloca(ir.ArrayType(element, size))
+    memory.align, memory.type = 64, POINTER
+    return Pointer(memory, element)
 
 
 @contextmanager

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from recurra.descriptors.conv import MAX_KERNEL
-from recurra.numpy.conv import Conv2d
+from recurra.numpy.conv2d import Conv2d
 from recurra.onnx import costs
 from recurra.onnx.followers import Followers
 from recurra.onnx.graph import Graph, Node
@@ -25,6 +24,7 @@ from recurra.onnx.steps import (
     Step,
     Values,
 )
+from recurra.operators.oldconv.descriptor import MAX_KERNEL
 from recurra.runtime.memory import Array, lease_array
 
 

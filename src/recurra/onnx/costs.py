@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from recurra.descriptors.conv import TILES
 from recurra.jit import targets
 from recurra.onnx.layers import QUANTIZED
+from recurra.operators.oldconv.descriptor import TILES
 from recurra.runtime.memory import round_up
 
 RAGGED = 40e-6  # sorting the rows, in NumPy

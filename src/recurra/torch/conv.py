@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.utils import _pair
 
-from recurra.descriptors.conv import TILES
-from recurra.operators.conv import convolution
-from recurra.operators.conv.conv_shortcut import Shortcuts
-from recurra.operators.conv.convolution import Epilogue
+from recurra.operators.oldconv import convolution
+from recurra.operators.oldconv.conv_shortcut import Shortcuts
+from recurra.operators.oldconv.convolution import Epilogue
+from recurra.operators.oldconv.descriptor import TILES
 from recurra.torch import base, conv_autograd
 from recurra.torch.conv_autograd import check_input, describe, is_channels_last
 from recurra.torch.conv_shortcut import TensorShortcut, convolve_and_keep, kind

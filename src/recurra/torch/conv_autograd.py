@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recurra.descriptors.conv import ConvDescriptor
-from recurra.operators.conv.conv_gradient import weight_gradient
-from recurra.operators.conv.conv_shortcut import Shortcuts
-from recurra.operators.conv.convolution import Epilogue
+from recurra.operators.oldconv.conv_gradient import weight_gradient
+from recurra.operators.oldconv.conv_shortcut import Shortcuts
+from recurra.operators.oldconv.convolution import Epilogue
+from recurra.operators.oldconv.descriptor import ConvDescriptor
 from recurra.torch.base import TYPES, differentiate_slowly, needs_slow_backward, threads, to_array, to_tensor
 from recurra.torch.conv_shortcut import TensorShortcut, convolve_and_keep, is_view, kind
 

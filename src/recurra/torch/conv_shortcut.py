@@ -5,11 +5,11 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from recurra.descriptors.conv import ConvDescriptor
-from recurra.operators.conv import convolution
-from recurra.operators.conv.conv_shortcut import Shortcut, Shortcuts
-from recurra.operators.conv.convolution import Epilogue, Snapshot
-from recurra.operators.conv.images import is_dense
+from recurra.operators.oldconv import convolution
+from recurra.operators.oldconv.conv_shortcut import Shortcut, Shortcuts
+from recurra.operators.oldconv.convolution import Epilogue, Snapshot
+from recurra.operators.oldconv.descriptor import ConvDescriptor
+from recurra.operators.oldconv.images import is_dense
 from recurra.runtime.memory import Array, address
 from recurra.torch.base import threads, to_array, to_tensor
 

@@ -1,1 +1,1 @@
-"""Convolution on the CPU."""
+"""Convolution: its algorithms, and what they share."""

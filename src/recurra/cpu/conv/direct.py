@@ -1,97 +1,260 @@
-"""Direct convolution: a product tile of neighbouring pixels, which reads its inputs from the strip."""
+"""Direct convolution:  y[cell, output] = the sum over terms of  x[cell + term] * w[term, output].
 
-from collections.abc import Callable
+A term is one tap of one input channel. With a table of cells and a table of terms, that is a panel
+product. So is the weights' gradient, in which the two tables change places:
 
-from recurra.cpu.conv.method import Method
-from recurra.cpu.conv.outputs import Extras, Forward
-from recurra.cpu.conv.strips import Form, Place
-from recurra.cpu.matmul.multiply import even_pieces
-from recurra.cpu.matmul.tile import Sums, tile, tile_rows
-from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, cases, loop, when
-from recurra.jit.shuffles import concatenate
-from recurra.jit.system import prefetch
-from recurra.jit.values import I64, Index, Pointer, Value, minimum, select, target
-from recurra.runtime.job import Task
+    dw[term, output] = the sum over cells of  x[cell + term] * dy[cell, output]
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from recurra.cpu.conv import algorithm
+from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped
+from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip
+from recurra.cpu.conv.moves import Image
+from recurra.cpu.conv.patches import Blocking, Work, local_memory, shape_arguments
+from recurra.cpu.conv.sums import Sums, panel_of_sums
+from recurra.cpu.conv.weights import Weights, move_all, packing_cycles, panel_of
+from recurra.cpu.fused import NOTHING
+from recurra.cpu.matmul.panels import DEPTH_BLOCK
+from recurra.cpu.matmul.product import indexed_product
+from recurra.cpu.matmul.tile import tile_rows
+from recurra.jit import targets
+from recurra.jit.compiler import Signature, kernel
+from recurra.jit.control import Variable, call, loop, when
+from recurra.jit.values import FLOATS, I8, I64, Pointer, Value, minimum, select_pointer, target
+from recurra.runtime.memory import Array, round_up
+from recurra.runtime.recording import Named, Recording, Routine
+
+CHUNK = 64  # outputs that a strip holds, so that an image gets whole cache lines
+_PAIR_BYTES = 16
 
 
-def list_offsets(
-    task: Task, offsets: Pointer, method: Method, plane: Callable[[Value], Value], row: Index, pixel: int
-) -> Value:
-    """For each term of a sum: its input, from an output pixel's corner, and its weights in a panel.
+def inputs_in_a_slab(c: Channels) -> int:
+    """The input channels of one product."""
+    most = max(1, DEPTH_BLOCK // c.taps)
+    return min(c.inputs, most - most % c.lanes or most)
 
-    A channel's taps come together, so that where they cancel, no large partial sum is rounded.
-    Returns the number of terms: on a tiny image, some taps see only padding.
+
+@functools.lru_cache(1024)
+def term_tables(
+    c: Channels, axes: tuple[Cells, ...], kernel_sides: tuple[int, ...], x: Strip, y: Strip
+) -> tuple[Array, Array]:
+    """For each phase: its first term, its terms for each channel, and its offset in y. Then the terms.
+
+    A term is its offsets in x and in a panel. A channel's taps come together, so that where they cancel,
+    no large partial sum is rounded.
     """
-    inputs, width = task.integer("inputs"), target().lanes(method.itemsize) * method.vectors
-    down, along = ([task.integer(f"taps.{axis}.{end}") for end in ("start", "stop")] for axis in range(2))
-    count = Variable(0)
-    for channel in loop(inputs):
-        for tap_row in loop(*down):
-            for tap_column in loop(*along):
-                term = offsets + 2 * count.get()
-                term[0] = plane(channel) + tap_row * row + tap_column * pixel
-                term[1] = ((tap_row * method.kernel[1] + tap_column) * inputs + channel) * width
-                count.add(1)
-    return count.get()
+    phases, tables, first = [], [], 0
+    channels = np.arange(inputs_in_a_slab(c))[:, None, None] * (x.channel_size, c.taps * c.width)
+    for phase in itertools.product(*(range(cells.phases) for cells in axes)):
+        pixels, taps, home = np.zeros(1, np.int64), np.zeros(1, np.int64), 0
+        for axis, (cells, side) in enumerate(zip(axes, kernel_sides, strict=True)):
+            rows, points, own = np.array(cells.reads[phase[axis]], np.int64).reshape(-1, 3).T
+            pixels, taps = np.add.outer(pixels, x.pixel(axis, rows, points)), np.add.outer(taps * side, own)
+            home += y.pixel(axis, 0, phase[axis])
+        tables.append(channels + np.stack([pixels.ravel() * x.pixel_size, taps.ravel() * c.width], 1))
+        phases.append((first, pixels.size, home * y.pixel_size))
+        first += len(channels) * pixels.size
+    return np.array(phases, np.int64), np.concatenate([table.reshape(-1, 2) for table in tables])
 
 
-class _Direct(Forward):
-    def convolve_panel(self, place: Place, weights: Pointer, offsets: Pointer, terms: Value) -> None:
-        lanes, columns = self.lanes, range(0, self.width, self.lanes)
-        biases = self.scratch("biases")  # in memory: a tile has no registers for them
-        for column in columns:
-            biases[column] = self.y.bias(place.channel + column, place.channels - column)
-        # Only whole vectors of an image with its channels last go straight there.
-        is_held = place.channels < self.width + (not self.y.channels_last)
+def terms_in_a_cell(problem: Problem) -> int:
+    return problem.channels.inputs * math.prod([sum(map(len, cells.reads)) for cells in problem.axes])
 
-        def multiply_tile(row: Value, pixel: Value, height: int) -> None:
-            corner, homes = (
-                self.strip.at(0, row, pixel),
-                [self.y.offset(place, 0, row, pixel + p) for p in range(height)],
+
+def packed_once(recording: Recording, c: Channels, blocking: Blocking, weights: Weights) -> Weights:
+    """Live weights that several patches need are packed in a round of their own."""
+    if weights.pack is None or blocking.patches == 1:
+        return weights
+    packed = recording.scratch(c.packed_bytes)
+    move_all(recording, c, weights.pack, packed)
+    return Weights(packed)
+
+
+def weight_cycles(c: Channels, size: float, patches: int, setting: Setting) -> float:
+    """To read `size` bytes of one group's weights for a patch."""
+    again = algorithm.NEAR_RATE if size < setting.cache / 2 else algorithm.SHARED_RATE
+    return size * (1 / algorithm.MEMORY_RATE + (patches - 1) / again) / patches
+
+
+class Direct(NamedTuple):
+    """Vectors run along the outputs."""
+
+    tile: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "direct"
+
+    def objection(self, problem: Problem) -> str | None:
+        return None
+
+    def chunk(self, problem: Problem) -> int:
+        c = problem.channels
+        return min(c.panels * c.width, round_up(CHUNK, c.width))
+
+    def _held_inputs(self, problem: Problem) -> int:
+        return self.chunk(problem) if problem.channels.is_lanewise else problem.channels.inputs
+
+    def patch_tiles(self, problem: Problem, setting: Setting) -> Sequence[int]:
+        c, rows = problem.channels, tile_rows(targets.current(), problem.channels.vectors)
+        inputs = self._held_inputs(problem) * math.prod([cells.x.extra_points + 1 for cells in problem.axes])
+        cell_bytes = (inputs + self.chunk(problem) * problem.phases) * c.itemsize
+        return [min(max(setting.cache // share // cell_bytes // rows, 2), 256) * rows for share in (3, 8, 24)]
+
+    def cost(self, problem: Problem, patch: PatchSize, patches: int, setting: Setting) -> Cost:
+        c, cells, terms = problem.channels, math.prod(map(math.prod, patch)), terms_in_a_cell(problem)
+        x, y = ([getattr(cells, side) for cells in problem.axes] for side in "xy")
+        planar = problem.x_is_planar, problem.x_is_planar and not c.is_lanewise
+        reading = move_cycles(x, patch, self._held_inputs(problem), c.lanes, planar)
+        chunks = c.outputs / self.chunk(problem)
+        writing = move_cycles(y, patch, self.chunk(problem), c.lanes, (problem.y_is_planar, False)) * chunks
+        slabs = -(-c.inputs // inputs_in_a_slab(c)) * problem.phases
+        rows, depth = (terms, cells) if setting.is_gradient else (cells, terms + 3 * slabs)
+        tiles = -(-rows // tile_rows(targets.current(), c.vectors))
+        # A step is bound by its multiplications, by its loads, or by a multiplication's latency.
+        step = max(rows * c.vectors, rows + tiles * (c.vectors + 2), 8 * tiles) / algorithm.FMAS_PER_CYCLE
+        products = c.panels * (step * (depth + 3) + slabs * (60 + 15 * tiles))
+        weights = weight_cycles(c, c.panels * terms * c.width * c.itemsize, patches, setting)
+        outputs = overlapped(products, weights) + writing
+        once = packing_cycles(c) * (setting.is_live or setting.is_gradient)
+        if c.is_lanewise:
+            return Cost(6 * cells, reading * chunks + outputs, once)
+        return Cost(6 * cells + reading, outputs, once)
+
+    def _arguments(
+        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, y: Image, staging: int
+    ) -> Named:
+        c, chunk, layout = problem.channels, self.chunk(problem), x.buffer.layout
+        is_planar = problem.x_is_planar and not c.is_lanewise
+        x_strip = Strip.of([a.x for a in problem.axes], patch, c, self._held_inputs(problem), is_planar)
+        y_strip = Strip.of([a.y for a in problem.axes], patch, c, chunk, False)
+        phases, terms = term_tables(c, problem.axes, problem.kernel, x_strip, y_strip)
+        sizes = {"x": x_strip.size * c.itemsize, "y": y_strip.size * c.itemsize, "staging": staging}
+        sizes["cells"] = math.prod(map(math.prod, patch)) * _PAIR_BYTES
+        arguments = shape_arguments(problem) | local_memory(recording, sizes)
+        arguments |= x_strip.steps("x", x_strip.pixel_size) | y_strip.steps("y", y_strip.pixel_size)
+        arguments |= {"chunk": chunk, "slab": inputs_in_a_slab(c), "x.channel": x_strip.channel_size}
+        arguments |= {"phases": recording.constant(phases), "phase_count": len(phases)}
+        arguments |= {"terms": recording.constant(terms), "image": x.buffer.address}
+        arguments["product"] = kernel(indexed_product, c.dot, c.vectors, c.is_lanewise).address
+        # Where each cell reads one pixel as it lies, the image is as good as a strip.
+        is_plain = (
+            x.fused == NOTHING and layout.dtype == c.dtype and not (problem.x_is_planar or c.is_lanewise)
+        )
+        sides = (layout.shape[0], *layout.shape[2:])
+        in_place = is_plain and all(
+            cells.x[3:] == (0, 0) and 0 <= cells.x.origin <= side - 1 - (count - 1) * cells.x.scale
+            for cells, side, count in zip(problem.axes, sides, problem.counts, strict=True)
+        )
+        for axis, stride in enumerate((layout.strides[0], *layout.strides[2:])):
+            footprint = problem.axes[axis].x
+            arguments[f"image.{axis}"] = footprint.scale * stride
+            if in_place:
+                arguments["image"] += footprint.origin * stride * c.itemsize
+                arguments |= {f"x.step.{axis}": footprint.step * stride, f"x.lattice.{axis}": stride}
+        read = 0 if in_place else x.move(x_strip, c.dtype)
+        return {**arguments, "in_place": int(in_place), "move_x": read, "move_y": y.move(y_strip, c.dtype)}
+
+    def routine(
+        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, y: Image, weights: Weights
+    ) -> Routine:
+        c = problem.channels
+        arguments = self._arguments(
+            recording, problem, patch, x, y, weights.staging_bytes(c, inputs_in_a_slab(c))
+        )
+        compiled = kernel(_forward, len(patch), c.itemsize, c.vectors, c.is_lanewise)
+        return Routine(compiled, {**arguments, **weights.arguments(c)})
+
+    def forward(
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
+    ) -> Routine:
+        weights = packed_once(recording, problem.channels, blocking, weights)
+        return self.routine(recording, problem, blocking.patch, x, y, weights)
+
+    def gradient(
+        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, dy: Image, sums: Sums
+    ) -> Routine:
+        c, arguments = problem.channels, self._arguments(recording, problem, patch, x, dy, 0)
+        compiled = kernel(_gradient, len(patch), c.itemsize, c.vectors, c.is_lanewise)
+        return Routine(compiled, {**arguments, **sums.arguments()})
+
+
+class _Direct:
+    def __init__(
+        self, signature: Signature, axes: int, itemsize: int, vectors: int, is_lanewise: bool
+    ) -> None:
+        self.work = work = Work(signature, axes)
+        self.element, self.width = FLOATS[itemsize], target().lanes(itemsize) * vectors
+        self.is_lanewise, self.y = is_lanewise, work.local("y", self.element)
+        self.cells, count = work.local("cells", I64), Variable(0)
+        for cell in work.patch.tiles([1] * axes):
+            self.cells[2 * count.get()], self.cells[2 * count.get() + 1] = cell.x, cell.y
+            count.add(1)
+        self.count, strip = count.get(), work.local("x", self.element)
+        corner = work.group * work.inputs
+        for axis in range(axes):
+            corner += work.patch.along(axis)[0] * work.integer(f"image.{axis}")
+        in_place = work.integer("in_place") > 0
+        self.x = select_pointer(in_place, work.arguments.pointer("image", self.element) + corner, strip)
+        if not is_lanewise:
+            with when(~in_place):
+                work.move("move_x", strip, 0, work.inputs, work.inputs)
+
+    def chunks(self) -> Iterator[tuple[Value, Value]]:
+        for first, count in self.work.chunks():
+            if self.is_lanewise:
+                self.work.move("move_x", self.x, first, count, self.work.outputs)
+            yield first, count
+
+    def slabs(self, column: Value) -> Iterator[tuple[Value, Value, Pointer]]:
+        """(first input, inputs, where they start in x) for the panel at `column` of a chunk."""
+        work, slab = self.work, self.work.integer("slab")
+        for first in loop(0, work.inputs, slab):
+            start = self.x + (column if self.is_lanewise else first * work.integer("x.channel"))
+            yield first, minimum(work.inputs - first, slab), start
+
+    def phases(self, inputs: Value, column: Value) -> Iterator[tuple[Pointer, Value, Pointer]]:
+        """(terms, how many, where the phase starts in y)."""
+        arguments = self.work.arguments
+        for index in loop(arguments.integer("phase_count")):
+            phase = arguments.pointer("phases", I64) + 3 * index
+            yield (
+                arguments.pointer("terms", I64) + 2 * phase[0],
+                phase[1] * inputs,
+                self.y + (phase[2] + column),
             )
 
-            def finish(sums: Sums) -> None:
-                with when(is_held):
-                    for p, totals in enumerate(sums):
-                        for column, total in zip(columns, totals, strict=True):
-                            self.results.at(column, row, pixel + p).store(total)
-                with when(~is_held):
-                    for home, totals in zip(homes, sums, strict=True) if self.y.channels_last else ():
-                        self.y.store(concatenate(totals), home, place.channel)
 
-            for home in homes if self.y.channels_last else ():
-                prefetch(self.y.start + (home + self.y.width * self.y.channels))  # the next row's
-            tile(
-                [[(biases + column).load(lanes) for column in columns]] * height,
-                terms,
-                lambda p, k: (corner + offsets[2 * k])[p * lanes],
-                lambda v, k: (weights + offsets[2 * k + 1] + v * lanes).load(lanes),
-                finish,
-                unroll=1,
-            )
-
-        most = tile_rows(target(), self.method.vectors)
-        for row in loop(minimum(self.y.height - place.row, self.method.side)):
-            for pixel, size in even_pieces(0, minimum(place.pixels, self.y.width - place.pixel), most):
-                for height in cases(size, range(1, most + 1)):
-                    multiply_tile(row, pixel, height)
-        for channel in loop(0, select(is_held, place.channels, 0), lanes):
-            self.write_strip(place, channel, held_at=channel)
+def _forward(signature: Signature, axes: int, itemsize: int, vectors: int, is_lanewise: bool) -> None:
+    direct = _Direct(signature, axes, itemsize, vectors, is_lanewise)
+    work, width = direct.work, direct.width
+    product, staging = work.arguments.pointer("product", I8), work.local("staging", direct.element)
+    for first, count in direct.chunks():
+        for column in loop(0, count, width):
+            for channel, inputs, x in direct.slabs(column):
+                w = panel_of(work.arguments, staging, width, work.group, first + column, (channel, inputs))
+                size = inputs * work.integer("input_size")
+                following = w + size, size * itemsize * (1 - work.integer("is_live"))
+                for terms, depth, y in direct.phases(inputs, column):
+                    call(product, direct.count, depth, channel, x, w, y, *following, direct.cells, terms)
+        work.move("move_y", direct.y, first, count, work.outputs)
 
 
-def direct(signature: Signature, method: Method, x: Form, y: Form, extras: Extras) -> None:
-    task = Task(signature)
-    tiles = _Direct(task, method, x, y, extras)
-    offsets, shape, lanes = tiles.scratch("offsets").cast(I64), tiles.strip.shape, tiles.lanes
-    terms = list_offsets(
-        task, offsets, method, lambda c: c // lanes * shape.plane + c % lanes, shape.row, lanes
-    )
-    panel_size = tiles.inputs * (method.taps * tiles.width)
-    panels = task.pointer("packed", tiles.element) + tiles.group * task.integer("panels") * panel_size
-    for block in tiles.blocks():
-        for run in tiles.runs(*block):
-            tiles.x.read(tiles.input_place(run), tiles.strip)
-            for first in loop(*tiles.own_outputs, tiles.width):
-                place = tiles.output_place(run, first, minimum(tiles.outputs - first, tiles.width))
-                tiles.convolve_panel(place, panels + first // tiles.width * panel_size, offsets, terms)
+def _gradient(signature: Signature, axes: int, itemsize: int, vectors: int, is_lanewise: bool) -> None:
+    direct = _Direct(signature, axes, itemsize, vectors, is_lanewise)
+    work, product = direct.work, direct.work.arguments.pointer("product", I8)
+    for first, count in direct.chunks():
+        work.move("move_y", direct.y, first, count, work.outputs)
+        for column in loop(0, count, direct.width):
+            with panel_of_sums(work, direct.element, direct.width, first + column) as sums:
+                for channel, inputs, x in direct.slabs(column):
+                    dw = sums + channel * work.integer("input_size")
+                    for terms, rows, dy in direct.phases(inputs, column):
+                        call(product, rows, direct.count, work.done, x, dy, dw, dw, 0, terms, direct.cells)

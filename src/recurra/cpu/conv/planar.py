@@ -1,148 +1,120 @@
-"""Direct convolution with pixels in the lanes, for layers with too few channels to fill them.
+"""Direct convolution with vectors along pixels, for thin layers and for images that lie that way.
 
-A band is some rows and columns of one image. Its inputs are copied, with their padding, into planes.
+    y[output, pixel] = the sum over terms of  w[output, term] * x[pixel + term]
+
+Both strips are planes of one shape, so a panel is any run of pixels. Those between rows are thrown away.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from recurra.cpu.conv.direct import list_offsets
-from recurra.cpu.conv.method import Method
-from recurra.cpu.conv.outputs import Extras, Outputs
-from recurra.cpu.conv.strips import Form, Images, Place
-from recurra.cpu.matmul.tile import Sums, tile, tile_rows
-from recurra.jit.compiler import Signature
-from recurra.jit.control import loop
-from recurra.jit.shuffles import transpose
-from recurra.jit.targets import Target
-from recurra.jit.values import FLOATS, I64, Pointer, Type, Value, minimum, target
-from recurra.runtime.job import Task
+import numpy as np
 
-_MOST_VECTORS = 8  # each takes an address register
-
-
-def pixel_vectors(method: Method, target: Target) -> int:
-    """In a product tile. Either its weights or its pixels stay in registers while the others pass by."""
-    return min(
-        _MOST_VECTORS, max(tile_rows(target, method.planes), (target.registers - 1) // (method.planes + 1))
-    )
-
-
-def _pixels(planes: list[Value]) -> Iterator[tuple[int, int, Value]]:
-    """(first plane, lane, a vector of that lane's channels), from a vector of pixels for each channel."""
-    lanes = planes[0].lanes
-    side = min(lanes, 1 << (len(planes) - 1).bit_length())
-    for first in range(0, len(planes), side):
-        rows = planes[first : first + side]
-        squares = transpose(rows + rows[-1:] * (side - len(rows)))
-        for lane in range(lanes):
-            yield first, lane, squares[lane % side].slice(lane - lane % side, len(rows))
+from recurra.cpu.conv import algorithm
+from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped
+from recurra.cpu.conv.direct import inputs_in_a_slab, packed_once, term_tables, terms_in_a_cell, weight_cycles
+from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip
+from recurra.cpu.conv.moves import Image
+from recurra.cpu.conv.patches import Blocking, Work, local_memory, shape_arguments
+from recurra.cpu.conv.weights import Weights, packing_cycles, panel_of
+from recurra.cpu.matmul.product import indexed_product
+from recurra.cpu.matmul.tile import tile_rows
+from recurra.jit import targets
+from recurra.jit.compiler import Signature, kernel
+from recurra.jit.control import call, loop
+from recurra.jit.values import FLOATS, I8, I64, integer, minimum, target
+from recurra.runtime.memory import Array
+from recurra.runtime.recording import Recording, Routine
 
 
-class _Planar:
-    def __init__(self, task: Task, method: Method, x: Form, y: Form, extras: Extras) -> None:
-        self.task, self.method, self.element = task, method, FLOATS[method.itemsize]
-        self.x, self.y = Images(task, "x", x), Outputs(task, y, extras)
-        self.inputs, self.outputs = task.integer("inputs"), task.integer("outputs")
-        self.group, self.lanes = task.index // task.integer("shares"), self.x.lanes
-        self.vectors = pixel_vectors(method, target())
-        self.planes, self.offsets = self.scratch("planes", self.element), self.scratch("offsets", I64)
-        self.homes, self.row = self.scratch("homes", I64), task.integer("row")
-        width = self.lanes * method.vectors
-        self.terms = list_offsets(
-            task, self.offsets, method, lambda channel: channel * task.integer("plane"), self.row, 1
+@functools.lru_cache(1024)
+def _tables(
+    c: Channels, axes: tuple[Cells, ...], kernel_sides: tuple[int, ...], x: Strip
+) -> tuple[Array, Array]:
+    """The rows and the steps of the product."""
+    rows = np.arange(c.width, dtype=np.int64)[:, None] * (1, x.channel_size)
+    return rows, term_tables(c, axes, kernel_sides, x, x)[1][:, ::-1].copy()
+
+
+class Planar(NamedTuple):
+    tile: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "direct, along pixels"
+
+    def objection(self, problem: Problem) -> str | None:
+        if problem.channels.is_lanewise:
+            return "the layer is depthwise"
+        return "it has a stride" if any(a.x.scale * a.phases > 1 for a in problem.axes) else None
+
+    def chunk(self, problem: Problem) -> int:
+        return problem.channels.width
+
+    def patch_tiles(self, problem: Problem, setting: Setting) -> Sequence[int]:
+        c, panel = problem.channels, problem.channels.lanes * targets.current().panel_vectors
+        cell_bytes = (c.inputs + min(c.outputs, c.width)) * c.itemsize
+        return [
+            min(max(setting.cache // share // cell_bytes // panel, 1), 64) * panel for share in (3, 8, 24)
+        ]
+
+    def cost(self, problem: Problem, patch: PatchSize, patches: int, setting: Setting) -> Cost:
+        c, vectors, terms = problem.channels, targets.current().panel_vectors, terms_in_a_cell(problem)
+        x, y = ([getattr(cells, side) for cells in problem.axes] for side in "xy")
+        strip = Strip.of(x, patch, c, 1, True)
+        pixels = 1 + sum(
+            [strip.pixel(a, steps - 1, lattices - 1) for a, (steps, lattices) in enumerate(patch)]
         )
-        self.width, self.panel_size = width, self.inputs * (method.taps * width)
-
-    def scratch(self, name: str, element: Type) -> Pointer:
-        start = self.task.pointer(name, self.element) + self.task.thread * self.task.integer("scratch_size")
-        return start.cast(element)
-
-    def band(self, number: Value) -> tuple[Place, Value]:
-        """Its outputs, and how many rows they have. Bands share an image evenly."""
-        down, across = self.task.integer("down"), self.task.integer("across")
-        line, column = number // across, number % across
-        top, bottom = (self.y.height * (line % down + side) // down for side in (0, 1))
-        left, right = (self.y.width * (column + side) // across for side in (0, 1))
-        return Place(
-            line // down, self.group * self.outputs, top, left, self.outputs, right - left
-        ), bottom - top
-
-    def read(self, place: Place, rows: Value) -> None:
-        kernel, top, left = self.method.kernel, self.task.integer("top"), self.task.integer("left")
-        under = Place(
-            place.image, self.group * self.inputs, place.row - top, place.pixel - left,
-            self.inputs, place.pixels + (kernel[1] - 1),
-        )  # fmt: skip
-        self.x.copy_to_planes(
-            under, rows + (kernel[0] - 1), self.planes, self.task.integer("plane"), self.row
+        rows = min(c.outputs, c.width)
+        tiles = -(-rows // tile_rows(targets.current(), vectors))
+        # Most of its vectors straddle two cache lines, and so count as two loads.
+        step = max(rows * vectors, rows + tiles * (2 * vectors + 2)) / algorithm.FMAS_PER_CYCLE
+        slabs = -(-c.inputs // inputs_in_a_slab(c))
+        products = -(-pixels // (vectors * c.lanes)) * (
+            step * (terms + 3 * slabs) + slabs * (60 + 15 * tiles)
         )
+        weights = weight_cycles(c, c.panels * terms * c.width * c.itemsize, patches, setting)
+        writing = move_cycles(y, patch, rows, c.lanes, (problem.y_is_planar, True))
+        reading = move_cycles(x, patch, c.inputs, c.lanes, (problem.x_is_planar, True))
+        outputs = overlapped(1.05 * products * c.outputs / rows, weights) + writing * c.outputs / rows
+        return Cost(reading, outputs, packing_cycles(c) * setting.is_live)
 
-    def list_vectors(self, place: Place, rows: Value) -> Value:
-        """For each vector of outputs, where it lies in a plane and in the image. A row's last two overlap."""
-        in_a_row = (place.pixels + (self.lanes - 1)) // self.lanes
-        for row in loop(rows):
-            for index in loop(in_a_row):
-                home, pixel = (
-                    self.homes + 2 * (row * in_a_row + index),
-                    minimum(index * self.lanes, place.pixels - self.lanes),
-                )
-                home[0], home[1] = row * self.row + pixel, self.y.offset(place, 0, row, pixel)
-        return rows * in_a_row
+    def forward(
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
+    ) -> Routine:
+        c, weights = problem.channels, packed_once(recording, problem.channels, blocking, weights)
+        x_strip = Strip.of([cells.x for cells in problem.axes], blocking.patch, c, c.inputs, True)
+        y_strip = x_strip._replace(footprints=tuple(cells.y for cells in problem.axes))
+        rows, terms = _tables(c, problem.axes, problem.kernel, x_strip)
+        plane, slab = x_strip.channel_size, inputs_in_a_slab(c)
+        sizes = {"x": x_strip.size * c.itemsize, "y": min(c.outputs, c.width) * plane * c.itemsize}
+        arguments = local_memory(recording, sizes | {"staging": weights.staging_bytes(c, slab)})
+        arguments |= shape_arguments(problem) | x_strip.steps("x", 1)
+        arguments |= {"chunk": c.width, "slab": slab, "plane": plane, "terms_per_input": len(terms) // slab}
+        arguments |= {"rows": recording.constant(rows), "terms": recording.constant(terms)}
+        arguments["product"] = kernel(indexed_product, c.dot, targets.current().panel_vectors, False).address
+        moves = {"move_x": x.move(x_strip, c.dtype), "move_y": y.move(y_strip, c.dtype)}
+        compiled = kernel(_planar, len(problem.axes), c.itemsize, c.vectors)
+        return Routine(compiled, {**arguments, **moves, **weights.arguments(c)})
 
-    def convolve(self, first: Value, count: Value) -> None:
-        """The output channels from `first`, for `count` vectors. Spare vectors repeat the last."""
-        lanes, width, y = self.lanes, self.width, self.y
-        outputs = [first + row for row in range(self.method.planes)]
-        panels = (
-            self.task.pointer("packed", self.element)
-            + self.group * self.task.integer("panels") * self.panel_size
+
+def _planar(signature: Signature, axes: int, itemsize: int, vectors: int) -> None:
+    work, element, lanes = Work(signature, axes), FLOATS[itemsize], target().lanes(itemsize)
+    x, y, staging = (work.local(name, element) for name in ("x", "y", "staging"))
+    product, slab = work.arguments.pointer("product", I8), work.integer("slab")
+    tables = work.arguments.pointer("rows", I64), work.arguments.pointer("terms", I64)
+    pixels = integer(1)
+    for axis in range(axes):
+        _, steps, lattices = work.patch.along(axis)
+        pixels += (steps - 1) * work.integer(f"x.step.{axis}") + (lattices - 1) * work.integer(
+            f"x.lattice.{axis}"
         )
-        weights = [panels + (output // width * self.panel_size + output % width) for output in outputs]
-        channels = [self.group * self.outputs + output for output in outputs]
-        biases = self.scratch("biases", self.element)  # in memory: a tile has no registers for them
-        for row, channel in enumerate(channels):
-            biases[row] = y.bias(channel, 1).first()
-
-        def multiply_tile(start: Value) -> None:
-            homes = [self.homes + 2 * minimum(start + v, count - 1) for v in range(self.vectors)]
-            sources = [self.planes + home[0] for home in homes]
-
-            def write(sums: Sums) -> None:
-                for output, channel, totals in zip(outputs, channels, sums, strict=True):
-                    for home, total in zip(homes, totals, strict=True):
-                        y.store(total, home[1] + output * (y.height * y.width), channel)
-
-            def scatter(sums: Sums) -> None:
-                held = self.scratch("results", self.element)
-                for row, totals in enumerate(sums):
-                    for v, total in enumerate(totals):
-                        held[(v * len(sums) + row) * lanes] = total
-                for index in loop(minimum(count - start, self.vectors)):
-                    corner, source = self.homes[2 * (start + index) + 1], held + index * (len(sums) * lanes)
-                    planes = [(source + row * lanes).load(lanes) for row in range(len(sums))]
-                    for row, lane, pixel in _pixels(planes):
-                        y.store(pixel, corner + y.channels * lane + outputs[row], channels[row])
-
-            tile(
-                [[biases[row].broadcast(lanes)] * self.vectors for row in range(len(outputs))],
-                self.terms,
-                lambda row, k: weights[row][self.offsets[2 * k + 1]],
-                lambda v, k: (sources[v] + self.offsets[2 * k]).load(lanes),
-                scatter if y.channels_last else write,
-                unroll=1,
-            )
-
-        for start in loop(0, count, self.vectors):
-            multiply_tile(start)
-
-
-def planar(signature: Signature, method: Method, x: Form, y: Form, extras: Extras) -> None:
-    """A band is at least a vector wide. Tasks go by group of channels, then by share of the bands."""
-    task = Task(signature)
-    bands, shares = _Planar(task, method, x, y, extras), task.integer("shares")
-    for number in loop(*(task.integer("bands") * (task.index % shares + side) // shares for side in (0, 1))):
-        place, rows = bands.band(number)
-        bands.read(place, rows)
-        count = bands.list_vectors(place, rows)
-        for first in loop(0, bands.outputs, method.planes):
-            bands.convolve(minimum(first, bands.outputs - method.planes), count)  # the last two may overlap
+    work.move("move_x", x, 0, work.inputs, work.inputs)
+    for first, count in work.chunks():
+        for channel in loop(0, work.inputs, slab):
+            inputs = minimum(work.inputs - channel, slab)
+            w = panel_of(work.arguments, staging, lanes * vectors, work.group, first, (channel, inputs))
+            depth, planes = inputs * work.integer("terms_per_input"), x + channel * work.integer("plane")
+            for pixel in loop(0, pixels, lanes * target().panel_vectors):
+                call(product, count, depth, channel, w, planes + pixel, y + pixel, w, 0, *tables)
+        work.move("move_y", y, first, count, work.outputs)

@@ -4,24 +4,21 @@ Rows come as a table of (input, output) pointers, so they can lie anywhere: that
 resets and ragged batches need no copies.
 """
 
-from collections.abc import Iterator
+from typing import Any
 
 from recurra.cpu.matmul.panels import DEPTH_BLOCK, Panels, header_rows, panel_bytes
-from recurra.cpu.matmul.tile import Sums, paced_prefetch, tile, tile_rows, tile_vectors
+from recurra.cpu.matmul.product import Stretch, even_pieces, product_tile
+from recurra.cpu.matmul.tile import paced_prefetch, tile_rows, tile_vectors
 from recurra.jit.compiler import Kernel, Signature, kernel
-from recurra.jit.control import Variable, call, cases, loop, repeat_while
+from recurra.jit.control import call, cases, loop
 from recurra.jit.dots import Dot
 from recurra.jit.values import (
-    F32,
     FLOATS,
     I8,
-    I32,
     POINTER,
     Index,
     Pointer,
     Value,
-    constant,
-    fma,
     integer,
     maximum,
     minimum,
@@ -29,9 +26,10 @@ from recurra.jit.values import (
     select_pointer,
     target,
 )
-from recurra.runtime.job import Task
+from recurra.runtime.task import Task
 
 _ROW_BLOCK_BYTES = 192 << 10  # of inputs, which stay in the second-level cache while panels pass by
+_MOST_PANELS = 16  # more than a tile ever spans
 
 
 class Rows:
@@ -60,15 +58,9 @@ def multiply_by(task: Task, name: str, rows: Rows, count: Index, panels: tuple[I
     call(task.pointer(f"{name}.multiply", I8), rows.table, count, *panels, depth, descending, *matrix)
 
 
-def even_pieces(start: Index, stop: Value, most: Index) -> Iterator[tuple[Value, Value]]:
-    """(first, size) of pieces up to `most`. The last two share what is left, so that none is tiny."""
-    position = Variable(start)
-    with repeat_while(lambda: position.get() < stop):
-        first = position.get()
-        left = stop - first
-        size = select(left > most, minimum((left + 1) // 2, most), left)
-        yield first, size
-        position.set(first + size)
+def _shape(rows: Any, panels: Any) -> Any:
+    """One number for a tile's shape, to switch on."""
+    return rows * _MOST_PANELS + panels
 
 
 def multiplier(panels: Panels) -> Kernel:
@@ -83,7 +75,7 @@ def multiply(signature: Signature, dot: Dot, vectors: int, shallow: bool) -> Non
     itemsize, lanes = dot.sum_size, target().lanes(dot.sum_size)
     rows, count = Rows(signature.pointer(POINTER)), signature.integer()
     first_panel, end_panel, positions, descending = (signature.integer() for _ in range(4))
-    matrix, element = signature.pointer(I8), FLOATS[itemsize]
+    matrix = signature.pointer(I8)
     width, depth = lanes * vectors, dot.steps(positions)
     step_bytes, header_bytes = width * dot.group * dot.right_size, header_rows(dot) * width * itemsize
     panel_size, panel_count = panel_bytes(dot, width, positions), end_panel - first_panel
@@ -97,50 +89,27 @@ def multiply(signature: Signature, dot: Dot, vectors: int, shallow: bool) -> Non
     most_span = integer(1)
     for height, span in spans.items():
         most_span = select(count.equals(height), span, most_span)
-    shapes = [height * 16 + span for height, most in spans.items() for span in range(1, most + 1)]
+    shapes = {
+        _shape(height, span): (height, span) for height, most in spans.items() for span in range(1, most + 1)
+    }
 
-    def multiply_tile(row: Value, height: int, panel: Value, span: int, start: Value, size: Value) -> None:
-        sources = [rows.source(row + r, itemsize) + start for r in range(height)]
+    def multiply_tile(row: Value, panel: Value, height: int, span: int, start: Value, size: Value) -> None:
         first = matrix + (first_panel + panel) * panel_size
-        weights = [first + p * panel_size + header_bytes + start * step_bytes for p in range(span)]
-        columns = [(p, v * lanes) for p in range(span) for v in range(vectors)]
-        headers = [(first + p * panel_size).cast(element) + column for p, column in columns]
-        starts_with_bias = shallow and not dot.is_integer
-
-        def finish(sums: Sums) -> None:
-            for r in range(height):
-                result = rows.result(row + r, itemsize) + panel * width
-                row_scale = rows.source(row + r, itemsize)[-1] if dot.is_integer else None
-                for (p, column), header, total in zip(columns, headers, sums[r], strict=True):
-                    home = result + (p * width + column)
-                    if not starts_with_bias:
-                        earlier = select_pointer(start > 0, home, header).load(lanes)
-                        if row_scale is None:
-                            total += earlier
-                        else:
-                            total = fma(
-                                total.signed_to(F32) * (header + width).load(lanes), row_scale, earlier
-                            )
-                    home.store(total)
-
-        def initial(header: Pointer) -> Value:
-            if dot.offset:
-                return select(start > 0, 0, (header.cast(I32) + 2 * width).load(lanes))
-            return header.load(lanes) if starts_with_bias else constant(0, dot.sums, lanes)
-
+        headers = [first + p * panel_size for p in range(span)]
+        numbers = [header + header_bytes + start * step_bytes for header in headers]
         next_panel = first + select(descending > 0, 0 - panel_size, panel_size)
-        following = select_pointer(start + size < depth, weights[0] + size * step_bytes, next_panel)
+        following = select_pointer(start + size < depth, numbers[0] + size * step_bytes, next_panel)
         fetch_ahead = paced_prefetch(following, size * step_bytes, block_rows, size, step_bytes)
-        tile(
-            [[*map(initial, headers)]] * height,
-            size,
-            lambda r, k: dot.load_left(sources[r], k),
-            lambda v, k: dot.load_right(weights[columns[v][0]], k * width + columns[v][1], lanes),
-            finish,
+        own = [(rows.source(row + r, itemsize), rows.result(row + r, itemsize)) for r in range(height)]
+        product_tile(
+            dot,
+            vectors,
+            [(source, result + panel * width) for source, result in own],
+            Stretch(numbers, size, headers, start),
+            None if shallow else start > 0,
             # Only the shapes that run at the arithmetic peak repay the time to compile them unrolled.
             1 if height < most_rows - 2 else 2 if shallow or spare else 4,
             fetch_ahead(row - block, height) if span == 1 and not shallow else None,
-            dot.step,
         )
 
     row_block = maximum(integer(_ROW_BLOCK_BYTES // itemsize // most_rows) // depth, 4) * most_rows
@@ -151,5 +120,5 @@ def multiply(signature: Signature, dot: Dot, vectors: int, shallow: bool) -> Non
             for start in [integer(0)] if shallow else loop(0, depth, DEPTH_BLOCK):
                 size = depth if shallow else minimum(depth - start, DEPTH_BLOCK)
                 for row, height_ in even_pieces(block, block + block_rows, most_rows):
-                    for shape in cases(height_ * 16 + span_, shapes):
-                        multiply_tile(row, shape // 16, panel, shape % 16, start, size)
+                    for shape in cases(_shape(height_, span_), shapes):
+                        multiply_tile(row, panel, *shapes[shape], start, size)

@@ -1,46 +1,36 @@
 """`multiply` for dots whose left operand is narrow: each row is rounded, or scaled to integers, on its own.
 
-int16 serves `allow_tf32`. Rows and columns are scaled to fixed lengths, which by the Cauchy-Schwarz
-inequality no sum can overflow. A row whose error would be too large takes a float32 copy of the matrix.
+int16 serves `allow_tf32`. A row whose error would be too large takes a float32 copy of the matrix.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 import numpy as np
 
 from recurra.cpu.matmul.multiply import Rows, multiplier
 from recurra.cpu.matmul.panels import Panels
+from recurra.cpu.matmul.rounding import round_rows
 from recurra.jit.compiler import Signature, kernel
-from recurra.jit.control import Variable, call, loop, when
-from recurra.jit.dots import Dot, nearest_integers
-from recurra.jit.shuffles import lane_maximum, lane_sums
+from recurra.jit.control import Variable, call, loop, when, whole_or_part
+from recurra.jit.dots import Dot
 from recurra.jit.values import (
     F32,
     I8,
-    I32,
     I64,
     POINTER,
     Index,
     Pointer,
     Value,
-    constant,
-    fma,
     integer,
-    maximum,
-    minimum,
-    sqrt,
     target,
 )
 from recurra.runtime.memory import LINE, round_up
 from recurra.runtime.recording import Recording
 
-ROW_LENGTH, COLUMN_LENGTH = 32700, 65400  # their product, with room for rounding, is below 2^31
 # int16's error in a gate's sum is 1e-5 * sqrt(depth) * the sum's usual size, and gates pass on the less
 # of it the more they saturate. Up to this depth * size, outputs stay within 1e-3.
 _ACCURATE = 1500
-_TINY, _HUGE = 1e-30, 3e38
 
 
 class Details(IntEnum):
@@ -93,48 +83,33 @@ def narrow_and_multiply(signature: Signature, dot: Dot) -> None:
     rows, count = Rows(signature.pointer(POINTER)), signature.integer()
     first_panel, end_panel, depth, descending = (signature.integer() for _ in range(4))
     matrix, _, details = signature.pointer(I8), signature.pointer(I8), signature.pointer(I64)
-    lanes, is_balanced = 2 * target().lanes(4), dot.right == "int16"
-    lanes = min(lanes, LINE // dot.left_size)
+    lanes, is_balanced = target().lanes(4), dot.right == "int16"
     refused = Rows(rows.table + 2 * count)
     scratch = rows.table.cast(I8) + (count * (2 * Rows.ENTRY_BYTES) + (LINE - 1) & -LINE) + LINE
     balance = (matrix + details[Details.BALANCE_PLACE]).cast(F32)
 
-    def vectors(source: Pointer) -> Iterator[tuple[Value, Value]]:
-        def load(k: Value, count: Value | None) -> Value:
+    def narrow(source: Pointer, row: Pointer) -> Value:
+        """Returns whether that was accurate enough."""
+
+        def load(_: int, k: Value, count: Index | None) -> Value:
             values = (source + k).load(lanes, count)
             return values * (balance + k).load(lanes, count) if is_balanced else values
 
-        whole = depth & -lanes
-        for k in loop(0, whole, lanes):
-            yield k, load(k, None)
-        with when(whole < depth):
-            yield whole, load(whole, depth - whole)
-
-    def write(source: Pointer, row: Pointer, convert: Callable[[Value], Value]) -> None:
-        for k, values in vectors(source):
-            dot.store_left(row, k, convert(values))
+        if dot.is_integer:
+            length = round_rows(dot, load, depth, [row]).first()
+        else:
+            for k in loop(0, depth, lanes):
+                for count in whole_or_part(depth - k, lanes):
+                    dot.store_left(row, k, load(0, k, count))
+        if not is_balanced:
+            return integer(1) > 0
+        return length.equals(0) | ((length > 1e-12) & (length * depth.signed_to(F32) < _ACCURATE))
 
     kept = Variable(0)
     for index in loop(count):
         source, result = rows.source(index, 4), rows.result(index, 4)
         row = (scratch + kept.get() * _row_bytes(dot, depth)).cast(F32)
-        is_kept = integer(1) > 0
-        if not dot.is_integer:
-            write(source, row, lambda values: values)
-        else:
-            top, squares = Variable(constant(0, I32, lanes)), Variable(constant(0, F32, lanes))
-            for _, values in vectors(source):
-                top.set(maximum(top.get(), values.bits_as(I32) & 0x7FFFFFFF))  # NaN is the largest
-                squares.set(fma(values, values, squares.get()))
-            size, most = lane_maximum(top.get()).bits_as(F32), 127
-            if is_balanced:
-                length = sqrt(lane_sums([squares.get()]).first())
-                is_kept = size.equals(0) | ((length > 1e-12) & (length * depth.signed_to(F32) < _ACCURATE))
-                size, most = length, ROW_LENGTH
-            size = minimum(maximum(size, _TINY), _HUGE)
-            row[-1], factor = size / most, size.like(most) / size
-            # Clamping turns an infinity into a huge number, which saturates a gate as well.
-            write(source, row, lambda v: nearest_integers(minimum(maximum(v * factor, -most), most)))  # noqa: B023
+        is_kept = narrow(source, row)
         with when(is_kept):
             rows.set(kept.get(), row, result)
             kept.add(1)

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from recurra.cpu.matmul.narrowing import COLUMN_LENGTH, exact_panels, extra_places
+from recurra.cpu.matmul.narrowing import exact_panels, extra_places
 from recurra.cpu.matmul.panels import Panels
+from recurra.cpu.matmul.rounding import LONGEST, largest_integer
+from recurra.jit.dots import Dot
 from recurra.runtime.memory import Array
 
 _SCALE_MASK = np.uint32(0xFFFFFF00)  # with 16 bits in a scale, every scaled int8 is exactly a float32
@@ -27,6 +29,11 @@ def _divided(matrix: Array, scales: Array) -> Array:
     return matrix / np.where(scales, scales, np.inf)[:, None]
 
 
+def int16_scales(rows: Array) -> Array:
+    """For each row along the last axis, the finest scale at which no product with it can overflow."""
+    return np.maximum(np.linalg.norm(rows, axis=-1) / LONGEST, abs(rows).max(-1) / largest_integer("int16"))
+
+
 def _to_int16(matrix: Array) -> tuple[Array, Array, Array]:
     """Also the balance: each input's usual weight, by which rows are multiplied and the matrix divided.
 
@@ -34,15 +41,21 @@ def _to_int16(matrix: Array) -> tuple[Array, Array, Array]:
     """
     balance = np.sqrt(np.square(matrix, dtype=np.float64).mean(axis=0)).astype(np.float32)
     even = matrix / np.where(balance, balance, 1)
-    scales = np.maximum(np.linalg.norm(even, axis=1) / COLUMN_LENGTH, np.abs(even).max(axis=1) / 32767)
+    scales = int16_scales(even)
     return np.rint(_divided(even, scales)).astype(np.int16), scales, balance
 
 
-def _panels(panels: Panels, headers: list[Array], matrix: Array) -> Array:
-    group, count = panels.dot.group, len(matrix) // panels.width
-    groups = np.pad(matrix, ((0, 0), (0, -panels.depth % group))).reshape(count, panels.width, -1, group)
+def _panels(dot: Dot, width: int, headers: list[Array], matrix: Array) -> Array:
+    count, padding = len(matrix) // width, -matrix.shape[1] % dot.group
+    groups = np.pad(matrix, ((0, 0), (0, padding))).reshape(count, width, -1, dot.group)
     parts = [np.ascontiguousarray(each).reshape(count, -1) for each in (*headers, groups.swapaxes(1, 2))]
     return np.concatenate([each.view(np.uint8) for each in parts], axis=1).ravel()
+
+
+def integer_panels(dot: Dot, width: int, integers: Array, scales: Array, bias: Array) -> Array:
+    """The bytes of whole panels, from a row of `integers` and float32 numbers for each of their columns."""
+    first_sums = -dot.offset * integers.sum(axis=1, dtype=np.int32)
+    return _panels(dot, width, [bias, scales, first_sums], integers)
 
 
 def pack_integers(panels: Panels, heads: int, matrix: Array, bias: Array, packed: Array) -> None:
@@ -58,7 +71,6 @@ def pack_integers(panels: Panels, heads: int, matrix: Array, bias: Array, packed
         with np.errstate(all="ignore"):
             integers, scales, balance = _to_int16(matrix)
         exact_place, balance_place, _ = extra_places(panels, heads)
-        put(exact_place, _panels(exact_panels(panels), [bias], matrix))
+        put(exact_place, _panels(exact_panels(panels).dot, panels.width, [bias], matrix))
         put(balance_place, balance)
-    first_sums = -panels.dot.offset * integers.sum(axis=1, dtype=np.int32)
-    put(0, _panels(panels, [bias, scales, first_sums], integers))
+    put(0, integer_panels(panels.dot, panels.width, integers, scales, bias))

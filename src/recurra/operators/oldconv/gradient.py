@@ -3,16 +3,16 @@
 Each share of the tiles has its own sums, and the shares depend on the shape alone.
 """
 
-from recurra.cpu.conv.method import Method, transform
-from recurra.cpu.conv.panels import move
-from recurra.cpu.conv.slabs import slab_stride
-from recurra.cpu.conv.strips import Form, Images, Strip
-from recurra.cpu.conv.tiles import Run, Tiles, output_strip
-from recurra.descriptors.transforms import transposed
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, loop, when
 from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import I64, Index, Pointer, Value, constant, minimum, select, select_pointer
+from recurra.operators.oldconv.method import Method, transform
+from recurra.operators.oldconv.panels import move
+from recurra.operators.oldconv.slabs import slab_stride
+from recurra.operators.oldconv.strips import Form, Images, Strip
+from recurra.operators.oldconv.tiles import Run, Tiles, output_strip
+from recurra.operators.oldconv.transforms import transposed
 from recurra.runtime.job import Task
 
 

@@ -1,9 +1,9 @@
 """Fetching images while the products run, a few cache lines at a time so that nothing waits for them."""
 
-from recurra.cpu.conv.strips import Images, Place
 from recurra.jit.control import Variable, loop
 from recurra.jit.system import prefetch
 from recurra.jit.values import I8, Index, Pointer, Value, minimum, size_of
+from recurra.operators.oldconv.strips import Images, Place
 from recurra.runtime.memory import LINE
 
 _PIECE = 4 * LINE  # bytes

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from recurra.descriptors.transforms import Matrix, Transforms, transforms
 from recurra.jit.dots import Dot
 from recurra.jit.values import Value, fma
+from recurra.operators.oldconv.transforms import Matrix, Transforms, transforms
 
 Count = TypeVar("Count", int, Value)  # known now, or only to a running kernel
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from recurra.cpu.conv.method import Method
-from recurra.cpu.conv.strips import Form, Images, Place, Strip
-from recurra.cpu.conv.tiles import Tiles, output_strip
 from recurra.jit.control import Variable, when
 from recurra.jit.values import I8, Index, Value, maximum, minimum, select
+from recurra.operators.oldconv.method import Method
+from recurra.operators.oldconv.strips import Form, Images, Place, Strip
+from recurra.operators.oldconv.tiles import Tiles, output_strip
 from recurra.runtime.job import Task
 
 

@@ -1,11 +1,11 @@
 """Weights in the Winograd domain. A slab is some panels for some input channels, position by position."""
 
-from recurra.cpu.conv.method import Count, Method, transform
-from recurra.cpu.conv.panels import move
 from recurra.jit.compiler import Signature
 from recurra.jit.control import loop, when
 from recurra.jit.system import prefetch
 from recurra.jit.values import FLOATS, I8, Index, Pointer, Value, minimum, select, select_pointer, target
+from recurra.operators.oldconv.method import Count, Method, transform
+from recurra.operators.oldconv.panels import move
 from recurra.runtime.job import Task
 from recurra.runtime.memory import LINE
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from recurra.cpu.conv.panels import Order
-from recurra.descriptors.conv import ConvDescriptor
-from recurra.operators.conv import convolution
-from recurra.operators.conv.convolution import SLOTS, Epilogue, Snapshot, log
+from recurra.operators.oldconv import convolution
+from recurra.operators.oldconv.convolution import SLOTS, Epilogue, Snapshot, log
+from recurra.operators.oldconv.descriptor import ConvDescriptor
+from recurra.operators.oldconv.panels import Order
 from recurra.runtime.memory import address
 from recurra.runtime.openmp import default_team
 

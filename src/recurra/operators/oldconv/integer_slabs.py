@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.cpu.conv.method import LONGEST_ROW, Method
-from recurra.cpu.conv.plan import Plan, panel_width
-from recurra.cpu.conv.slabs import slab_size, slab_stride
-from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit.dots import Dot
+from recurra.operators.oldconv.descriptor import ConvDescriptor
+from recurra.operators.oldconv.method import LONGEST_ROW, Method
+from recurra.operators.oldconv.plan import Plan, panel_width
+from recurra.operators.oldconv.slabs import slab_size, slab_stride
 from recurra.runtime.memory import Array, Block, round_up
 
 _FAINT = 2.0**-5  # of the typical size of an output's kernels

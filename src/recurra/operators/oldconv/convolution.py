@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.cpu.conv import plan, record
-from recurra.cpu.conv.outputs import Extras
-from recurra.cpu.conv.panels import Order
-from recurra.cpu.conv.plan import Plan, Problem
-from recurra.cpu.conv.record import Source
-from recurra.cpu.conv.strips import Form
-from recurra.descriptors.conv import ConvDescriptor
-from recurra.operators.conv.conv_snapshot import Snapshot
-from recurra.operators.conv.images import dense, empty_images, laid_out
+from recurra.operators.oldconv import plan, record
+from recurra.operators.oldconv.conv_snapshot import Snapshot
+from recurra.operators.oldconv.descriptor import ConvDescriptor
+from recurra.operators.oldconv.images import dense, empty_images, laid_out
+from recurra.operators.oldconv.outputs import Extras
+from recurra.operators.oldconv.panels import Order
+from recurra.operators.oldconv.plan import Plan, Problem
+from recurra.operators.oldconv.record import Source
+from recurra.operators.oldconv.strips import Form
 from recurra.runtime.job import Job, Recording
 from recurra.runtime.memory import Array
 from recurra.runtime.openmp import default_team

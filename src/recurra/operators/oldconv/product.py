@@ -2,13 +2,13 @@
 
 from itertools import chain
 
-from recurra.cpu.conv.method import Method
 from recurra.cpu.matmul.multiply import even_pieces
 from recurra.cpu.matmul.tile import Sums, paced_prefetch, tile, tile_rows
 from recurra.jit.compiler import Kernel, Signature, kernel
 from recurra.jit.control import cases, when
 from recurra.jit.dots import Dot
 from recurra.jit.values import FLOATS, I8, I32, Value, constant, target
+from recurra.operators.oldconv.method import Method
 
 
 def product_kernel(method: Method, transposed: bool) -> Kernel:

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from recurra.cpu.conv import plan, record
-from recurra.cpu.conv.panels import Order
-from recurra.cpu.conv.plan import Problem
-from recurra.cpu.conv.record import Source
-from recurra.cpu.conv.strips import Form
-from recurra.descriptors.conv import ConvDescriptor
-from recurra.operators.conv.convolution import run
-from recurra.operators.conv.images import dense, empty_images, laid_out
+from recurra.operators.oldconv import plan, record
+from recurra.operators.oldconv.convolution import run
+from recurra.operators.oldconv.descriptor import ConvDescriptor
+from recurra.operators.oldconv.images import dense, empty_images, laid_out
+from recurra.operators.oldconv.panels import Order
+from recurra.operators.oldconv.plan import Problem
+from recurra.operators.oldconv.record import Source
+from recurra.operators.oldconv.strips import Form
 from recurra.runtime.job import Recording
 from recurra.runtime.memory import Array
 

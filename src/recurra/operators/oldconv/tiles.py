@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from recurra.cpu.conv.method import Method, apply
-from recurra.cpu.conv.strips import RUN_PIXELS, Form, Images, Place, Strip, StripShape
 from recurra.jit.control import Variable, call, loop, repeat_while, when
 from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import FLOATS, I8, I64, Index, Pointer, Value, fma, minimum, target
+from recurra.operators.oldconv.method import Method, apply
+from recurra.operators.oldconv.strips import RUN_PIXELS, Form, Images, Place, Strip, StripShape
 from recurra.runtime.job import Task
 
 ROW_LANES = 8  # enough for the rows of a Winograd tile

@@ -6,11 +6,11 @@ So nothing is calibrated, no value can wrap round, and a tile's result depends o
 import functools
 from collections.abc import Callable
 
-from recurra.cpu.conv.method import LONGEST_ROW, Method
 from recurra.jit.control import Variable, loop
 from recurra.jit.dots import nearest_integers
 from recurra.jit.shuffles import concatenate, lane_sums
 from recurra.jit.values import F32, Pointer, Value, absolute, constant, fma, maximum, sqrt, target
+from recurra.operators.oldconv.method import LONGEST_ROW, Method
 
 _TOGETHER = 4  # positions, which hide each other's latencies
 _LEAST_PEAK = 2.0**-110  # so that a row of zeros has a step too

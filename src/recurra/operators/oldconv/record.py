@@ -2,22 +2,22 @@
 
 from typing import NamedTuple, TypeAlias
 
-from recurra.cpu.conv import panels, slabs
-from recurra.cpu.conv.direct import direct
-from recurra.cpu.conv.gradient import weight_gradient
-from recurra.cpu.conv.method import Method
-from recurra.cpu.conv.outputs import Extras
-from recurra.cpu.conv.panels import Order
-from recurra.cpu.conv.plan import Plan, Problem, panel_width
-from recurra.cpu.conv.planar import planar
-from recurra.cpu.conv.product import product_kernel
-from recurra.cpu.conv.strips import RUN_PIXELS, Form, image_arguments
-from recurra.cpu.conv.tiles import ROW_LANES, input_strip, output_strip
-from recurra.cpu.conv.winograd import winograd
 from recurra.cpu.conversion import convert
-from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.compiler import kernel
+from recurra.operators.oldconv import panels, slabs
+from recurra.operators.oldconv.descriptor import ConvDescriptor
+from recurra.operators.oldconv.direct import direct
+from recurra.operators.oldconv.gradient import weight_gradient
+from recurra.operators.oldconv.method import Method
+from recurra.operators.oldconv.outputs import Extras
+from recurra.operators.oldconv.panels import Order
+from recurra.operators.oldconv.plan import Plan, Problem, panel_width
+from recurra.operators.oldconv.planar import planar
+from recurra.operators.oldconv.product import product_kernel
+from recurra.operators.oldconv.strips import RUN_PIXELS, Form, image_arguments
+from recurra.operators.oldconv.tiles import ROW_LANES, input_strip, output_strip
+from recurra.operators.oldconv.winograd import winograd
 from recurra.runtime.job import Recording
 from recurra.runtime.memory import LINE, Arena, padded_stride, round_up
 

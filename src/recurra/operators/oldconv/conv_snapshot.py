@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from recurra.cpu.conv import integer_slabs, plan, record
-from recurra.cpu.conv.integer_slabs import Balanced, Quantised
-from recurra.cpu.conv.method import Method
-from recurra.cpu.conv.panels import Order
-from recurra.cpu.conv.plan import Plan
-from recurra.descriptors.conv import TILES, ConvDescriptor
-from recurra.operators.conv.images import dense
+from recurra.operators.oldconv import integer_slabs, plan, record
+from recurra.operators.oldconv.descriptor import TILES, ConvDescriptor
+from recurra.operators.oldconv.images import dense
+from recurra.operators.oldconv.integer_slabs import Balanced, Quantised
+from recurra.operators.oldconv.method import Method
+from recurra.operators.oldconv.panels import Order
+from recurra.operators.oldconv.plan import Plan
 from recurra.runtime.job import Recording
 from recurra.runtime.memory import Array, Block, address
 from recurra.runtime.openmp import default_team

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable
 
-from recurra.cpu.conv.ahead import Ahead
-from recurra.cpu.conv.method import Method, transform
-from recurra.cpu.conv.outputs import Extras, Forward
-from recurra.cpu.conv.rounding import round_rows
-from recurra.cpu.conv.slabs import slab_stride, transform_panel
-from recurra.cpu.conv.strips import Form, Place
-from recurra.cpu.conv.tiles import ROW_LANES, Run
 from recurra.jit.compiler import Signature
 from recurra.jit.control import loop, when
 from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import I8, I32, I64, Index, Pointer, Value, integer, minimum, vector
+from recurra.operators.oldconv.ahead import Ahead
+from recurra.operators.oldconv.method import Method, transform
+from recurra.operators.oldconv.outputs import Extras, Forward
+from recurra.operators.oldconv.rounding import round_rows
+from recurra.operators.oldconv.slabs import slab_stride, transform_panel
+from recurra.operators.oldconv.strips import Form, Place
+from recurra.operators.oldconv.tiles import ROW_LANES, Run
 from recurra.runtime.job import Task
 
 _WHOLE_ROWS = 1 << 30  # pixels in a run

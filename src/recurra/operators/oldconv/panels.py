@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from recurra.cpu.conv.method import Method
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import call, loop, when, whole_or_part
 from recurra.jit.shuffles import transpose
 from recurra.jit.storage import ITEMSIZES, stored
 from recurra.jit.system import prefetch
 from recurra.jit.values import FLOATS, I8, Index, Pointer, Value, integer, minimum, target
+from recurra.operators.oldconv.method import Method
 from recurra.runtime.job import Task
 
 

@@ -1,0 +1,80 @@
+"""What the planner and the operators ask of an algorithm."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from recurra.cpu.conv.geometry import Footprint, PatchSize, Problem
+from recurra.cpu.conv.moves import Image
+from recurra.cpu.conv.patches import Blocking
+from recurra.cpu.conv.sums import Sums
+from recurra.cpu.conv.weights import Weights
+from recurra.runtime.recording import Recording, Routine
+
+# Bytes that reach a core in a cycle. In a network, a layer's weights have left the caches since its last call.
+NEAR_RATE, SHARED_RATE, MEMORY_RATE = 32, 14, 5
+FMAS_PER_CYCLE = 2
+
+
+class Setting(NamedTuple):
+    """What costs depend on, besides the problem."""
+
+    cache: int  # bytes that a core has to itself
+    is_live: bool = False  # the weights are read from the caller's array at each run
+    is_gradient: bool = False  # of the weights
+
+
+class Cost(NamedTuple):
+    """In cycles. Each split of the outputs pays for a patch's `inputs` again."""
+
+    inputs: float
+    outputs: float
+    once: float = 0  # for the whole call
+
+
+class Algorithm(Protocol):
+    @property
+    def tile(self) -> tuple[int, ...]:
+        """The steps along each axis that are computed together."""
+
+    def objection(self, problem: Problem) -> str | None:
+        """Why it does not apply, if it does not."""
+
+    def chunk(self, problem: Problem) -> int:
+        """The outputs that a patch works on at once."""
+
+    def patch_tiles(self, problem: Problem, setting: Setting) -> Sequence[int]:
+        """Numbers of tiles in a patch that are worth costing."""
+
+    def cost(self, problem: Problem, patch: PatchSize, patches: int, setting: Setting) -> Cost: ...
+
+    def forward(
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
+    ) -> Routine:
+        """The routine for one patch. Work on the weights that must come first goes into the recording."""
+
+    def gradient(
+        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, dy: Image, sums: Sums
+    ) -> Routine:
+        """The routine that adds one patch to the weights' gradient."""
+
+
+def move_cycles(
+    footprints: Sequence[Footprint], patch: PatchSize, channels: int, lanes: int, planar: tuple[bool, bool]
+) -> float:
+    """To move a patch between an image and a strip, of which `planar` says how each lies."""
+    runs, length = 1, 1
+    for footprint, (steps, lattices) in zip(footprints, patch, strict=True):
+        rows, points = steps + footprint.extra_rows, lattices + footprint.extra_points
+        runs *= length * (1 if points == footprint.step else rows)
+        length = rows * points if points == footprint.step else points
+    pixel_vectors, channel_vectors = -(-length // lanes), -(-channels // lanes)
+    if planar[0] != planar[1]:
+        each = pixel_vectors * channel_vectors * lanes * (4 if min(length, channels) >= lanes else 6)
+    else:
+        each = 2 * (channels * (pixel_vectors + 1) if planar[0] else length * (channel_vectors + 1))
+    return 60 + runs * (20 + each)
+
+
+def overlapped(arithmetic: float, reading: float) -> float:
+    """Prefetching hides most of the shorter behind the longer."""
+    return max(arithmetic, reading) + 0.3 * min(arithmetic, reading)

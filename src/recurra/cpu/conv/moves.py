@@ -1,0 +1,234 @@
+"""Between images and strips. Padding, layout, type and fused expressions all end here."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from recurra.cells.graph import Node, in_order
+from recurra.cpu.conv.blocks import Block, copy_in, copy_out
+from recurra.cpu.conv.geometry import Footprint, Strip
+from recurra.cpu.conv.patches import Patch
+from recurra.cpu.expressions import evaluate
+from recurra.cpu.fused import Fused
+from recurra.jit.compiler import Signature, kernel
+from recurra.jit.control import Variable, local_array, loop, repeat_while, when
+from recurra.jit.storage import ITEMSIZES, stored
+from recurra.jit.values import (
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    constant,
+    integer,
+    maximum,
+    minimum,
+    select,
+    target,
+    vector,
+)
+from recurra.runtime.buffers import Buffer, Layout
+from recurra.runtime.recording import Routine
+from recurra.runtime.task import Arguments
+
+_SHORT_EXPRESSION = 12  # nodes
+_GATHERED = 2  # stands for any stride along the lanes but 0 and 1
+
+
+class _Form(NamedTuple):
+    """What a move is compiled for. Its arrays are the image and then the expression's operands."""
+
+    axes: int
+    sum_type: str
+    image_is_planar: bool
+    strip_is_planar: bool
+    arrays: tuple[tuple[str, int], ...]  # the type of each, and its stride along the lanes
+    expression: Node
+    padding_mode: str | None  # None for a write
+
+
+def is_planar(layout: Layout) -> bool:
+    """Whether vectors run along the last side of [batch, channels, *sides], rather than along channels."""
+    channels, pixels = (layout.shape[axis] > 1 and layout.strides[axis] == 1 for axis in (1, -1))
+    return pixels or (layout.shape[1] > 1 and not channels)
+
+
+class Image(NamedTuple):
+    """x or y, with the work on the way from it or to it. `padding_mode` is None if it is written."""
+
+    buffer: Buffer
+    fused: Fused
+    padding_mode: str | None
+
+    def move(self, strip: Strip, sum_type: str) -> Routine:
+        """It takes the strip, the patch, the first channel and the number of channels."""
+        buffers = (self.buffer, *self.fused.operands)
+        layouts = tuple([buffer.layout for buffer in buffers])
+        form, arguments = _describe(layouts, self.fused.node, self.padding_mode, strip.is_planar, sum_type)
+        addresses = {f"array.{index}": buffer.address for index, buffer in enumerate(buffers)}
+        return Routine(kernel(_move, form), _strip_arguments(strip) | arguments | addresses)
+
+
+@functools.lru_cache(256)
+def _describe(
+    layouts: tuple[Layout, ...], node: Node, padding_mode: str | None, to_planes: bool, sum_type: str
+) -> tuple[_Form, dict[str, int]]:
+    shape, planar, arrays = layouts[0].shape, is_planar(layouts[0]), []
+    arguments = {f"size.{axis}": size for axis, size in enumerate((shape[0], *shape[2:]))}
+    for index, layout in enumerate(layouts):
+        strides = [stride * (size > 1) for size, stride in zip(layout.shape, layout.strides, strict=True)]
+        along = -1 if planar else 1
+        arrays.append((layout.dtype, min(strides[along], _GATHERED) if shape[along] > 1 else 1))
+        arguments[f"channel.{index}"] = strides.pop(1)
+        arguments |= {f"stride.{index}.{axis}": stride for axis, stride in enumerate(strides)}
+    return _Form(len(shape) - 1, sum_type, planar, to_planes, tuple(arrays), node, padding_mode), arguments
+
+
+@functools.lru_cache(1024)
+def _strip_arguments(strip: Strip) -> dict[str, int]:
+    arguments = {"strip.pixel": strip.pixel_size, "strip.channel": strip.channel_size}
+    for axis, footprint in enumerate(strip.footprints):
+        fields = footprint._asdict() | {"pitch": strip.pitches[axis], "strip": strip.strides[axis]}
+        arguments |= {f"{name}.{axis}": value for name, value in fields.items()}
+    return arguments
+
+
+class _Place(NamedTuple):
+    offsets: Sequence[Value]  # in each array
+    pixel: Value  # of the strip
+    is_inside: Value
+
+
+class _Move:
+    def __init__(self, signature: Signature, form: _Form) -> None:
+        self.form, self.arguments = form, Arguments(signature)
+        self.element, self.lanes = FLOATS[ITEMSIZES[form.sum_type]], target().lanes(ITEMSIZES[form.sum_type])
+        self.strip = signature.pointer(self.element)
+        self.patch = Patch(self.arguments, signature.pointer(I64), form.axes)
+        self.first_channel, self.channels = signature.integer(), signature.integer()
+        self.arrays, self.last = range(len(form.arrays)), form.axes - 1
+
+    def field(self, name: str, axis: int) -> Value:
+        return self.arguments.integer(f"{name}.{axis}")
+
+    def runs(self, axis: int) -> Iterator[tuple[Value, Value, Value]]:
+        """(coordinate, length, the strip's point) for each run of neighbouring points."""
+        origin, scale, step, extra_rows, extra_points = (self.field(name, axis) for name in Footprint._fields)
+        first, steps, lattices = self.patch.along(axis)
+        rows, length, pitch = steps + extra_rows, lattices + extra_points, self.field("pitch", axis)
+        is_one_run = length.equals(step) & length.equals(pitch)
+        for row in loop(select(is_one_run, 1, rows)):
+            yield origin + first * scale + row * step, select(is_one_run, rows * length, length), row * pitch
+
+    def moved(self, place: _Place, axis: int, coordinate: Value, point: Value) -> _Place:
+        size, mode = self.field("size", axis), self.form.padding_mode
+        is_before, is_after = coordinate < 0, coordinate >= size
+        if mode == "reflect":
+            coordinate = select(
+                is_before, -coordinate, select(is_after, 2 * size - 2 - coordinate, coordinate)
+            )
+        elif mode == "circular":
+            coordinate = select(is_before, coordinate + size, select(is_after, coordinate - size, coordinate))
+        if mode in (None, "zeros"):
+            is_inside = place.is_inside & ~is_before & ~is_after
+        else:  # a last tile can reach past the padding too
+            coordinate, is_inside = minimum(maximum(coordinate, 0), size - 1), place.is_inside
+        offsets = [place.offsets[a] + coordinate * self.field(f"stride.{a}", axis) for a in self.arrays]
+        return _Place(offsets, place.pixel + point * self.field("strip", axis), is_inside)
+
+    def pieces(self, place: _Place, axis: int) -> Iterator[tuple[_Place, Value]]:
+        """Each piece of the last axis that is all inside the image or all padding, and its length."""
+        for start, length, first_point in self.runs(axis):
+            if axis < self.last:
+                for point in loop(length):
+                    yield from self.pieces(
+                        self.moved(place, axis, start + point, first_point + point), axis + 1
+                    )
+                continue
+            done, size = Variable(0), self.field("size", axis)
+            with repeat_while(lambda: done.get() < length):  # noqa: B023
+                coordinate, left = start + done.get(), length - done.get()
+                padding = select(coordinate < 0, -coordinate, left)
+                is_inside = (coordinate >= 0) & (coordinate < size)
+                most = select(
+                    is_inside, size - coordinate, padding if self.form.padding_mode in (None, "zeros") else 1
+                )
+                yield self.moved(place, axis, coordinate, first_point + done.get()), minimum(most, left)
+                done.add(minimum(most, left))
+
+    def address(self, index: int, place: _Place, line: Value, column: Value) -> tuple[Pointer, Value]:
+        """Of a vector in an array, and its stride along the lanes."""
+        dtype, kind = self.form.arrays[index]
+        strides = self.field("channel", index), self.field(f"stride.{index}", self.last)
+        between_lines, along = strides if self.form.image_is_planar else strides[::-1]
+        start = self.arguments.pointer(f"array.{index}", I8)
+        start = start if dtype == "uint8" else stored(start, dtype)
+        along = along if kind == _GATHERED else integer(kind)
+        return start + (place.offsets[index] + line * between_lines) + column * along, along
+
+    def load(self, index: int, place: _Place, line: Value, column: Value, count: Value | None) -> Value:
+        (dtype, kind), (start, stride) = self.form.arrays[index], self.address(index, place, line, column)
+
+        def number(value: Value) -> Value:
+            return value.to(I32).signed_to(self.element) if dtype == "uint8" else value
+
+        if kind != _GATHERED:
+            return (
+                number(start.load(self.lanes, count)) if kind else number(start.load()).broadcast(self.lanes)
+            )
+        gathered = local_array(self.element, self.lanes)
+        for lane in loop(self.lanes if count is None else count):
+            gathered[lane] = number(start[lane * stride])
+        return gathered.load(self.lanes, count)
+
+    def fused(self, value: Value, place: _Place, line: Value, column: Value, count: Value | None) -> Value:
+        def read(node: Node) -> Value | None:
+            if node.op == "operand":
+                return self.load(1 + node.data, place, line, column, count)
+            return value if node.op == "value" else None
+
+        return evaluate([self.form.expression], read, self.element, self.lanes)[0]
+
+    def block(self, place: _Place, pixels: Value, is_planar: bool) -> Block:
+        pixel_size, form = self.arguments.integer("strip.pixel"), self.form
+        return Block(
+            *((self.channels, pixels) if is_planar else (pixels, self.channels)),
+            self.strip + place.pixel * pixel_size,
+            self.arguments.integer("strip.channel") if form.strip_is_planar else pixel_size,
+            self.lanes,
+            transposes=is_planar != form.strip_is_planar,
+            unrolls=len(in_order([form.expression])) <= _SHORT_EXPRESSION
+            and all(kind != _GATHERED for _, kind in form.arrays),
+        )
+
+    def read(self, place: _Place, pixels: Value) -> None:
+        """The lanes past the last channel become zero."""
+
+        def load(line: Value, column: Value, count: Value | None) -> Value:
+            value = self.fused(self.load(0, place, line, column, count), place, line, column, count)
+            return (
+                value if count is None else select(vector(range(self.lanes), I32) < count.to(I32), value, 0)
+            )
+
+        with when(place.is_inside):
+            copy_in(self.block(place, pixels, self.form.image_is_planar), load)
+        with when(~place.is_inside):
+            zero = constant(0, self.element, self.lanes)
+            copy_in(self.block(place, pixels, self.form.strip_is_planar), lambda *_: zero)
+
+    def write(self, place: _Place, pixels: Value) -> None:
+        def store(line: Value, column: Value, count: Value | None, value: Value) -> None:
+            self.address(0, place, line, column)[0].store(
+                self.fused(value, place, line, column, count), count
+            )
+
+        with when(place.is_inside):
+            copy_out(self.block(place, pixels, self.form.image_is_planar), store)
+
+
+def _move(signature: Signature, form: _Form) -> None:
+    move = _Move(signature, form)
+    offsets = [move.first_channel * move.field("channel", index) for index in move.arrays]
+    for place, pixels in move.pieces(_Place(offsets, integer(0), integer(1) > 0), 0):
+        (move.read if form.padding_mode else move.write)(place, pixels)

@@ -1,0 +1,1 @@
+"""Winograd's method: convolution as products of transformed tiles."""

@@ -1,0 +1,187 @@
+"""Winograd's method as the planner sees it: its variants, what each costs, and how it is recorded."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from recurra.cpu.conv import algorithm
+from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped
+from recurra.cpu.conv.direct import Direct, weight_cycles
+from recurra.cpu.conv.geometry import Cells, PatchSize, Problem
+from recurra.cpu.conv.moves import Image
+from recurra.cpu.conv.patches import Blocking, local_memory, shape_arguments
+from recurra.cpu.conv.sums import Sums
+from recurra.cpu.conv.weights import Weights, packing_cycles
+from recurra.cpu.conv.winograd import kernels, slabs
+from recurra.cpu.conv.winograd.scheme import Products, Scheme, products_of
+from recurra.cpu.conv.winograd.tiles import ROUNDED_TOGETHER, places_of
+from recurra.cpu.matmul.product import indexed_product, strided_product
+from recurra.cpu.matmul.tile import tile_rows
+from recurra.descriptors.linear import Program
+from recurra.descriptors.transforms import COMPLEX_SIZES
+from recurra.jit import targets
+from recurra.jit.compiler import kernel
+from recurra.runtime.memory import round_up
+from recurra.runtime.recording import Named, Recording, Routine
+
+# A tile is done again directly if some output's window has less than 2^-this of the tile's energy.
+# Gradients vary more from pixel to pixel than activations do, and only their norm matters.
+# Integers' rounding errors are larger; ResNet-18's tiles stay above 2^-5.
+_UNEVENNESS, _GRADIENT_UNEVENNESS, _INTEGER_UNEVENNESS = 10, 16, 7
+BALANCE_ROW = 16  # each group's factors are padded to a multiple of this, the widest vector
+_MOST_POSITIONS = 576  # their vectors wait on the stack
+_MOST_PIECES = 4096
+
+
+def _sizes_along(cells: Cells, is_alone: bool) -> list[tuple[int, int]]:
+    """The F(m, r) worth costing. Eight real points are accurate enough only if no other axis is transformed."""
+    taps, sizes = cells.x.extra_rows + 1, []
+    for points in (4, 6, *(8,) * is_alone, *COMPLEX_SIZES[: 3 if is_alone else 1]):
+        longest = points // 2 + 1 if points in COMPLEX_SIZES else min(points - 1, 5)
+        r = -(-taps // -(-taps // longest))  # a long kernel goes in even segments
+        if r > (3 if points in COMPLEX_SIZES else 1) and (taps <= 2 * r or points > 8):
+            sizes.append((points - r + 1, r))
+    return sizes
+
+
+def tile_sizes(axes: Sequence[Cells]) -> Iterator[tuple[tuple[int, int], ...]]:
+    """Axes with the same taps get the same transform, but for a volume's depth."""
+    long = [axis for axis, cells in enumerate(axes) if cells.x.extra_rows]
+    options = [[*_sizes_along(cells, len(long) == 1), (1, 1)] for cells in axes]
+    for sizes in itertools.product(*options):
+        is_uneven = (
+            len(axes) > 2 and axes[-1].x.extra_rows == axes[-2].x.extra_rows and sizes[-1] != sizes[-2]
+        )
+        if not is_uneven and any(m > 1 for m, _ in sizes):
+            yield sizes
+
+
+def _operations(programs: Sequence[Program]) -> float:
+    """The cycles to transform one vector's box."""
+    sides, total = [program.inputs for program in programs], 0.0
+    loads = math.prod(sides)
+    for axis, program in enumerate(programs):
+        total += math.prod(sides) / sides[axis] * program.operations
+        sides[axis] = len(program.outputs)
+    return total / 3 + (loads + math.prod(sides)) * 0.9
+
+
+@functools.cache
+def _transform_cycles(scheme: Scheme) -> tuple[float, ...]:
+    return tuple(_operations(scheme.programs(name)) for name in ("inputs", "weights", "outputs"))
+
+
+class Winograd(NamedTuple):
+    scheme: Scheme
+    is_adjoint: bool = False
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return self.scheme.tile
+
+    def __str__(self) -> str:
+        return str(self.scheme)
+
+    def products(self, problem: Problem) -> Products:
+        return products_of(self.scheme, problem.channels, problem.axes)
+
+    def objection(self, problem: Problem) -> str | None:
+        scheme, products = self.scheme, self.products(problem)
+        if problem.channels.is_lanewise:
+            return "the layer is depthwise"
+        if not all(cells.common_reads for cells in problem.axes):
+            return "its phases share no input, so evenness cannot be judged"
+        if scheme.positions > _MOST_POSITIONS or products.piece_count > _MOST_PIECES:
+            return "its tiles would be too large"
+        is_plain = products.piece_count == products.phases == 1 and scheme.positions % ROUNDED_TOGETHER == 0
+        if scheme.dot.is_integer and (not is_plain or 8 in scheme.window or scheme.positions > 96):
+            return "integers would be too coarse for it"
+        return None
+
+    def chunk(self, problem: Problem) -> int:
+        return self.products(problem).chunk
+
+    def patch_tiles(self, problem: Problem, setting: Setting) -> Sequence[int]:
+        rows = tile_rows(targets.current(), self.scheme.vectors)
+        p = self.products(problem)
+        tile_bytes = self.scheme.positions * (p.slabs * p.v_row + p.chunk) * p.channels.itemsize
+        return [n * rows for n in (16, 8, 4, 2) if n == 2 or n * rows * tile_bytes <= 4 * setting.cache]
+
+    def cost(self, problem: Problem, patch: PatchSize, patches: int, setting: Setting) -> Cost:
+        c, scheme, p = problem.channels, self.scheme, self.products(problem)
+        tiles, positions = math.prod(map(math.prod, patch)) // math.prod(self.tile), scheme.positions
+        for_inputs, for_weights, for_outputs = _transform_cycles(scheme)
+        planar = problem.x_is_planar, False
+        inputs = (
+            1.4 * move_cycles(p.footprints, patch, p.inputs_read, c.lanes, planar) * c.inputs / p.inputs_read
+        )
+        inputs += tiles * (c.input_vectors * p.piece_count * for_inputs + 2 * math.prod(scheme.window) + 50)
+        steps, vectors = p.depth + 5.0 * p.slabs, c.panels * c.vectors * p.phases
+        if scheme.dot.is_integer:
+            inputs += tiles * positions * (3 * c.input_vectors + 12 * p.slabs)
+            steps = 1.1 * scheme.dot.steps(p.depth) * (1 + scheme.dot.spare_registers(targets.current()) / 2)
+            steps += 8 * p.slabs
+        rows = max(tiles, 8 / c.vectors) * (1.25 if c.vectors == 1 else 1)
+        products = vectors * positions * (rows * steps / algorithm.FMAS_PER_CYCLE + 60 * p.slabs / c.vectors)
+        size, once = p.u_bytes / c.groups, packing_cycles(c) * (setting.is_live or setting.is_gradient)
+        held = positions * tiles * (p.slabs * p.v_row + p.chunk) * c.itemsize
+        if scheme.on_the_fly:
+            products += vectors * p.depth * for_weights * 1.3
+            size, held = c.packed_bytes / c.groups, held + p.u_slab * c.itemsize
+            once *= 1 if setting.is_gradient else patches
+        elif setting.is_live:
+            once += size * c.groups / 10
+        reading = weight_cycles(c, size, patches, setting._replace(cache=2 * (setting.cache - held)))
+        spilled = max(0.0, 1 - 0.8 * setting.cache / held) * held * (1 + p.chunks * p.phases / 2)
+        outputs = (
+            overlapped(products, reading) + spilled / algorithm.SHARED_RATE + vectors * tiles * for_outputs
+        )
+        y, planar = [cells.y for cells in problem.axes], (problem.y_is_planar, False)
+        return Cost(inputs, outputs + move_cycles(y, patch, p.chunk, c.lanes, planar) * p.chunks, once)
+
+    def _arguments(
+        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, y: Image
+    ) -> Named:
+        places, dtype = places_of(self.products(problem), problem.kernel, patch), problem.channels.dtype
+        recording.kept.append(places.tables)
+        arguments = places.arguments | shape_arguments(problem) | local_memory(recording, places.sizes)
+        return {**arguments, "move_x": x.move(places.x, dtype), "move_y": y.move(places.y, dtype)}
+
+    def forward(
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
+    ) -> Routine:
+        c, scheme, products = problem.channels, self.scheme, self.products(problem)
+        arguments = dict(self._arguments(recording, problem, blocking.patch, x, y))
+        if scheme.on_the_fly:
+            arguments["transform"] = slabs.transformer(recording, products, problem, weights)
+        elif weights.slabs:
+            arguments["slabs.address"] = weights.slabs
+        else:
+            arguments["slabs.address"] = u = recording.scratch(products.u_bytes)
+            slabs.transform_all(recording, products, problem, weights, u)
+        alone = tuple([(side, 1) for side in self.tile])
+        arguments["redo"] = Direct((1,) * len(alone)).routine(recording, problem, alone, x, y, weights)
+        unevenness = _GRADIENT_UNEVENNESS if self.is_adjoint else _UNEVENNESS
+        arguments["unevenness"] = _INTEGER_UNEVENNESS if scheme.dot.is_integer else unevenness
+        arguments["product"] = kernel(strided_product, scheme.dot, c.vectors, scheme.integer_row).address
+        arguments |= {"balance": weights.balance, "balance_row": round_up(c.inputs, BALANCE_ROW)}
+        return Routine(kernel(kernels.forward, scheme), arguments)
+
+    def gradient(
+        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, dy: Image, sums: Sums
+    ) -> Routine:
+        c, products = problem.channels, self.products(problem)
+        tiles = math.prod(map(math.prod, patch)) // math.prod(self.tile)
+        tables = {
+            "rows": recording.constant(np.arange(products.slab, dtype=np.int64)[:, None] * (1, c.width)),
+            "steps": recording.constant(
+                np.arange(tiles, dtype=np.int64)[:, None] * (products.v_row, c.width)
+            ),
+            "product": kernel(indexed_product, c.dot, c.vectors, False).address,
+        }
+        arguments = {**self._arguments(recording, problem, patch, x, dy), **sums.arguments(), **tables}
+        return Routine(kernel(kernels.gradient, self.scheme), arguments)
