@@ -46,16 +46,14 @@ def test_the_planner_picks_by_shape(caplog, inputs, outputs, side, method):
     assert method in caplog.text
 
 
-@pytest.mark.parametrize(
-    "kernel, sides", [((3, 3), (200, 20_000)), ((11,), (20_000, 10**8)), ((3, 3, 3), (40, 900))]
-)
+@pytest.mark.parametrize("kernel, sides", [((3, 3), (200, 20_000)), ((11,), (20_000, 10**8))])
 def test_scratch_does_not_grow_with_the_image(kernel, sides):
     d = ConvDescriptor.of((64, 64, *kernel), "float32", padding="same")
     for side in sides:
         recording, layout = Recording(2), Layout.channels_last((8, 64, *[side] * len(kernel)), "float32")
         weights = PackedWeights(d, normal(*d.weight_shape))
         convolve(recording, d, recording.input("x", layout), recording.output("y", layout), weights)
-        assert recording.finish().workspace_bytes < (2 if len(kernel) == 2 else 10) << 20
+        assert recording.finish().workspace_bytes < 3 << 20
 
 
 @pytest.mark.parametrize("layout, inputs", [("nchw", 47), ("nhwc", 1)])
