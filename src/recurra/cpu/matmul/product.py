@@ -140,13 +140,12 @@ class _Call:
 
 
 def strided_product(signature: Signature, dot: Dot, vectors: int, left_stride: int) -> None:
-    """Rows are evenly spaced: the left ones by `left_stride`, or if that is 0 by what the call gives."""
+    """Rows are evenly spaced. With their stride known, the left ones need only one address register."""
     call = _Call(signature, dot, vectors)
-    given_stride, result_stride = signature.integer(), signature.integer()
-    stride = integer(left_stride or given_stride)
+    result_stride = signature.integer()
 
     def row_at(first: Value, row: int) -> tuple[Pointer, Pointer]:
-        return call.left + first * stride + stride * row, call.result + (first + row) * result_stride
+        return call.left + first * left_stride + row * left_stride, call.result + (first + row) * result_stride
 
     stretch = Stretch([call.panel], call.depth)
     if dot.is_integer:

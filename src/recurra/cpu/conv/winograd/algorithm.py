@@ -167,7 +167,7 @@ class Winograd(NamedTuple):
         arguments["redo"] = Direct((1,) * len(alone)).routine(recording, problem, alone, x, y, weights)
         unevenness = _GRADIENT_UNEVENNESS if self.is_adjoint else _UNEVENNESS
         arguments["unevenness"] = _INTEGER_UNEVENNESS if scheme.dot.is_integer else unevenness
-        arguments["product"] = kernel(strided_product, scheme.dot, c.vectors, scheme.integer_row).address
+        arguments["product"] = kernel(strided_product, scheme.dot, c.vectors, products.v_row).address
         arguments |= {"balance": weights.balance, "balance_row": round_up(c.inputs, BALANCE_ROW)}
         return Routine(kernel(kernels.forward, scheme), arguments)
 

@@ -15,8 +15,8 @@ from recurra.jit.values import I8, Pointer, Value, constant, fma, minimum
 def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value) -> None:
     """M = V U, for one phase of a chunk of outputs."""
     work, scheme, width = tiles.work, tiles.scheme, tiles.width
-    names = ("chunk", "v_row", "v_position", "m_position", "u_panel", "u_position")
-    chunk, v_row, v_position, m_position, u_panel, u_position = map(work.integer, names)
+    names = ("chunk", "v_position", "m_position", "u_panel", "u_position")
+    chunk, v_position, m_position, u_panel, u_position = map(work.integer, names)
     product = work.arguments.pointer("product", I8)
     for slab, _, size in tiles.slabs():
         if scheme.on_the_fly:
@@ -38,7 +38,7 @@ def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value) -> None:
                     (v + v_position, v_position) if scheme.on_the_fly else (panel + u_panel, u_panel)
                 )
                 steps, ahead = scheme.dot.steps(size), (following, amount * scheme.dot.sum_size)
-                call(product, tiles.count, steps, slab, v, panel, m, *ahead, v_row, chunk)
+                call(product, tiles.count, steps, slab, v, panel, m, *ahead, chunk)
 
 
 def _between_m_and_y(tiles: Tiles, count: Value, phase: Value, exposure: Variable | None = None) -> None:

@@ -64,11 +64,6 @@ class Scheme(NamedTuple):
         return _LONGEST_INT8_SUM if self.dot.right == "int8" else _LONGEST_SUM
 
     @property
-    def integer_row(self) -> int:
-        """The stride of V's rows, with a line for the scale. It is fixed, to save address arithmetic."""
-        return self.dot.steps(self.longest_sum) + LINE // self.dot.sum_size if self.dot.is_integer else 0
-
-    @property
     def float_stride(self) -> int:
         """Between the positions of a tile that waits to be rounded to integers."""
         return self.longest_sum + LINE // self.dot.sum_size
@@ -119,7 +114,9 @@ class Products:
 
     @property
     def v_row(self) -> int:
-        return self.scheme.integer_row or padded_stride(self.slab, self.channels.itemsize)
+        """Integers have a line more, for their scale."""
+        dot, c = self.scheme.dot, self.channels
+        return c.odd_lines(dot.steps(self.slab) + LINE // c.itemsize) if dot.is_integer else padded_stride(self.slab, c.itemsize)
 
     @property
     def u_panel(self) -> int:
