@@ -72,7 +72,7 @@ def dot_target(request, monkeypatch, fresh_engines):
 @pytest.fixture(autouse=True)
 def kernels_for_tiny_convolutions(monkeypatch):
     """In training these would go to PyTorch, and test nothing of ours."""
-    monkeypatch.setattr("recurra.torch.conv._is_tiny", lambda *_: False)
+    monkeypatch.setattr("recurra.torch.conv_layer.LEAST_TRAINING", 0)
 
 
 @pytest.fixture

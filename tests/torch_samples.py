@@ -4,11 +4,16 @@ import copy
 
 import numpy as np
 import oracle
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import recurra.torch
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"
+)
 
 
 def pair(name="LSTM", *sizes, dtype=torch.float64, **options):

@@ -1,18 +1,19 @@
 import copy
+import random
 
 import onnxruntime
 import oracle
 import pytest
 import torch
 from torch import nn
-from torch_samples import assert_alike, loss, pair, randn, results_and_gradients
+from torch_samples import assert_alike, loss, needs_torchscript, pair, randn, results_and_gradients
 
 import recurra.torch
 from recurra.bench import models
 from recurra.jit import targets
 from recurra.jit.dots import Dot
-from recurra.torch import accelerate, freeze, restore
-from recurra.torch.conv_autograd import conv2d
+from recurra.torch import accelerate, conv_layer, freeze, restore
+from recurra.torch.conv_autograd import as_json, convolution
 
 LAST, FIRST = torch.channels_last, torch.contiguous_format
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -42,24 +43,105 @@ def test_equals_torch_in_values_and_memory_format(side, options, images, weights
     assert found.stride() == theirs(x).stride()
 
 
-@pytest.mark.parametrize(
-    "sizes, options, is_taken",
-    [
-        ((3, 64, 3), {}, True),
-        ((32, 32, 5), {"groups": 2}, True),
-        ((32, 32, 1), {}, False),
-        ((32, 32, 3), {"stride": 2}, False),
-        ((32, 32, 3), {"dilation": 2}, False),
-        ((32, 32, 3), {"groups": 32}, False),
-        ((32, 3, 3), {}, True),
-    ],
-)
-def test_accelerate_takes_the_layers_that_gain(sizes, options, is_taken):
-    ours, theirs = pair("Conv2d", *sizes, **options)
-    assert isinstance(ours, recurra.torch.Conv2d) == is_taken
-    always = recurra.torch.Conv2d(*sizes, **options).double()
-    always.load_state_dict(theirs.state_dict())
-    assert_alike(always, theirs, lambda m: m(randn(1, sizes[0], 7, 7)))
+def drawn_layer(draw):
+    rank, groups, transposed = draw.randint(1, 3), draw.choice([1, 1, 2, 5]), draw.random() < 0.35
+
+    def each_side(*values):
+        return tuple(draw.choice(values) for _ in range(rank))
+
+    options = {"stride": each_side(1, 1, 2, 3), "dilation": each_side(1, 1, 2), "padding": each_side(0, 1, 2)}
+    if transposed:
+        options["output_padding"] = tuple(draw.randrange(stride) for stride in options["stride"])
+    else:
+        options["padding_mode"] = draw.choice(["zeros", "zeros", "reflect", "replicate", "circular"])
+        options |= {"padding": "same", "stride": 1} if draw.random() < 0.25 else {}
+    channels = [groups * draw.choice([1, 4, 17]) for _ in range(2)]
+    name, taps = f"Conv{'Transpose' * transposed}{rank}d", each_side(1, 2, 3, 4)
+    layers = pair(name, *channels, taps, groups=groups, bias=draw.random() < 0.7, **options)
+    return *layers, randn(draw.randint(1, 2), channels[0], *each_side(7, 8, 11))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drawn_layers_equal_torchs(seed, guard_pages, caplog):
+    ours, theirs, x = drawn_layer(draw := random.Random(seed))
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if draw.random() < 0.5 else x
+    assert type(ours) is getattr(recurra.torch, type(theirs).__name__)
+    with caplog.at_level("INFO", "recurra"):
+        found = results_and_gradients(ours, lambda m: m(x), x.requires_grad_())
+        frozen = freeze(ours)(x.detach())
+    expected = results_and_gradients(theirs, lambda m: m(x.contiguous()), x)
+    oracle.assert_close([*found, frozen], [*expected, expected[0]], least=1e-3)
+    assert "PyTorch's operations" not in caplog.text
+    assert frozen.is_contiguous() == found[0].is_contiguous() == theirs(x).is_contiguous()
+
+
+def test_a_transposed_layer_takes_an_output_size():
+    ours, theirs = pair("ConvTranspose2d", 4, 6, 3, stride=2, padding=1)
+    for size in ([9, 10], [1, 6, 10, 9]):
+        assert_alike(ours, theirs, lambda m, size=size: m(randn(1, 4, 5, 5), output_size=size))
+    with pytest.raises(ValueError, match="valid sizes"):
+        ours(randn(1, 4, 5, 5), output_size=[12, 12])
+
+
+def tiled(self, x, weight, bias):
+    return nn.functional.conv2d(nn.functional.pad(x, [1] * 4, "circular"), weight, bias)
+
+
+EDITS = {
+    "padding": lambda m: setattr(m, "padding", (0, 0)),
+    "one padding": lambda m: setattr(m, "padding", (2,)),
+    "same": lambda m: setattr(m, "padding", "same"),
+    "stride": lambda m: setattr(m, "stride", 2),
+    "dilation": lambda m: setattr(m, "dilation", [2, 1]),
+    "mode": lambda m: setattr(m, "padding_mode", "reflect"),
+    "own _conv_forward": lambda m: setattr(m, "_conv_forward", tiled.__get__(m)),
+    "no bias": lambda m: setattr(m, "bias", None),
+    "other taps": lambda m: setattr(m, "weight", nn.Parameter(randn(32, 32, 1, 3), requires_grad=False)),
+}
+
+
+@pytest.mark.parametrize("convert", [accelerate, freeze])
+@pytest.mark.parametrize("edit", EDITS)
+@torch.no_grad()
+def test_attributes_are_read_at_each_call(edit, convert):
+    (ours, theirs), x = pair("Conv2d", 32, 32, 3, padding=1), randn(1, 32, 6, 6)
+    convert(ours)(x)
+    for module in (ours, theirs):
+        EDITS[edit](module)
+    oracle.assert_close(ours(x), theirs(x))
+
+
+class Halving(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        return result / 2 if function is torch.conv2d else result
+
+
+def test_a_warm_layer_notices_modes_and_other_kinds_of_tensor():
+    (ours, theirs), x = pair("Conv2d", 32, 32, 3, dtype=torch.float32), randn(1, 32, 6, 6).float()
+    y = freeze(ours)(x)
+    for mode in (Halving(), torch.autocast("cpu"), torch.device("meta"), torch.inference_mode()):
+        with mode:
+            found, expected = ours(x), theirs(x)
+        assert found.dtype == expected.dtype and distance(found, expected.detach().double()) < 1e-2
+    assert ours(x.to_mkldnn()).is_mkldnn
+    oracle.assert_close(torch.func.jvp(ours, (x,), (x,))[1], y - ours.bias[:, None, None])
+    assert ours(x[:0]).shape == (0, 32, 4, 4) and ours(x).resize_(0).untyped_storage().resizable()
+
+
+def test_weights_that_change_at_every_call_are_not_packed_at_every_call(monkeypatch):
+    (ours, theirs), x, packed = pair("Conv1d", 32, 32, 5), randn(1, 32, 9), []
+    pack = conv_layer.PackedWeights
+    monkeypatch.setattr(conv_layer, "PackedWeights", lambda *given: packed.append(1) or pack(*given))
+    freeze(ours)
+    for _ in range(40):
+        for module in (ours, theirs):
+            module.weight.data.mul_(1.01)
+        oracle.assert_close(ours(x), theirs(x))
+    assert len(packed) == 5
+    for _ in range(40):
+        ours(x)
+    assert len(packed) == 6
 
 
 def test_weights_stay_live():
@@ -67,8 +149,10 @@ def test_weights_stay_live():
     x = randn(1, 16, 8, 8)
     for change in (
         lambda m: m.weight.data.mul_(2),
+        lambda m: setattr(m.weight, "data", randn(3, 16, 6, 16).permute(1, 3, 0, 2)[..., ::2]),
         nn.utils.parametrizations.weight_norm,
         lambda m: m.bias.requires_grad_(False),
+        lambda m: setattr(m.bias, "data", randn(32)[::2]),
     ):
         for module in (ours, theirs):
             change(module)
@@ -77,7 +161,8 @@ def test_weights_stay_live():
 
 @pytest.mark.parametrize("convert", [accelerate, freeze])
 @pytest.mark.parametrize(
-    "x", [randn(1, 15, 8, 8), randn(1, 16, 2, 8), randn(16, 8), randn(1, 16, 8, 8).float()]
+    "x",
+    [randn(1, 15, 8, 8), randn(1, 16, 2, 8), randn(16, 8), randn(2, 16, 0, 8), randn(1, 16, 8, 8).float()],
 )
 def test_wrong_calls_raise_torchs_errors(convert, x):
     ours, theirs = pair("Conv2d", 16, 16, 3)
@@ -109,7 +194,8 @@ def test_opcheck(layout):
         randn(*shape).to(memory_format=layout).requires_grad_() for shape in ((2, 4, 5, 6), (6, 2, 3, 3))
     )
     results = torch.library.opcheck(
-        conv2d, (x, weight, randn(6, requires_grad=True), [1, 0, 2, 1], 2, "auto")
+        convolution,
+        (x, weight, randn(6, requires_grad=True), as_json([1, 2], [2, 1], 1, 2, None, "zeros", "auto")),
     )
     assert set(results.values()) == {"SUCCESS"}
 
@@ -148,14 +234,21 @@ def test_compilers_and_exporters(convert, tmp_path):
     program = torch.export.export(
         model, (randn(3, 16, 12, 12),), dynamic_shapes=[dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)]
     )
-    assert program.graph_module.code.count("recurra.conv2d") == 3
+    assert program.graph_module.code.count("recurra.convolution") == 3
     oracle.assert_close(program.module()(X), expected)
-    oracle.assert_close(torch.jit.trace(model, X)(X), expected)
     torch.onnx.export(model.float(), (X.float(),), tmp_path / "m.onnx", input_names=["x"])
     oracle.assert_close(
         onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": X.float().numpy()})[0], expected
     )
-    oracle.assert_close(torch.jit.script(model)(X.float()), expected)
+
+
+@needs_torchscript
+def test_torchscript():
+    model, expected = freeze(Net()), Net()(X)
+    oracle.assert_close(model(X), expected)
+    oracle.assert_close(torch.jit.trace(model, X)(X), expected)
+    assert "aten::_convolution" in str(torch.jit.trace(model, X).inlined_graph)
+    oracle.assert_close(torch.jit.script(model)(X), expected)
 
 
 def distance(found, exact):

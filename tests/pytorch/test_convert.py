@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
-from torch_samples import assert_alike, floats, pair, randn
+from torch_samples import assert_alike, floats, needs_torchscript, pair, randn
 
 import recurra.torch
 from recurra.torch import accelerate, freeze, restore
@@ -152,7 +152,7 @@ def test_restore_leaves_a_layer_that_torch_cannot_express():
     assert type(restore(recurra.torch.LSTM(5, 7, peepholes=True))) is recurra.torch.LSTM
 
 
-def test_distributed_training_matches_one_process(python, tmp_path):
+def test_distributed_and_sharded_training_match_one_process(python, tmp_path):
     (tmp_path / "worker.py").write_text(f"""
 import sys, torch, torch.distributed as dist, recurra.torch, oracle
 from torch_samples import pair, randn
@@ -163,6 +163,16 @@ for _ in range(2):
     shared(x.chunk(2, dim=1)[dist.get_rank()])[0].square().mean().backward()
     theirs(x)[0].square().mean().backward()
     oracle.assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()])
+
+from torch.distributed.fsdp import fully_shard
+for (ours, theirs), x in (pair("GRU"), x), (pair("Conv1d", 32, 32, 5), randn(4, 32, 9)):
+    fully_shard(ours, reshard_after_forward=True)
+    for step in range(4):
+        for module in (ours, theirs):
+            module(x)[0].square().mean().backward()
+            torch.optim.SGD(module.parameters(), 0.1).step()
+        with torch.no_grad():
+            oracle.assert_close(ours(x)[0], theirs(x)[0])
 dist.destroy_process_group()
 """)
     code = f"""
@@ -186,8 +196,12 @@ def test_a_subclass_whose_attributes_clash_with_ours_is_left_alone():
     "make, reason",
     [
         (lambda model: model, "no recurrent or convolution module"),
-        (torch.jit.script, "TorchScript"),
-        (lambda model: torch.jit.freeze(torch.jit.trace(model.eval(), X)), "TorchScript"),
+        pytest.param(lambda model: torch.jit.script(model), "TorchScript", marks=needs_torchscript),
+        pytest.param(
+            lambda model: torch.jit.freeze(torch.jit.trace(model.eval(), X)),
+            "TorchScript",
+            marks=needs_torchscript,
+        ),
         (lambda model: torch.export.export(model, (X,)).module(), "torch.compile"),
     ],
 )

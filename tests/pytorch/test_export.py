@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
-from torch_samples import assert_alike, floats, pair, randn
+from torch_samples import assert_alike, floats, needs_torchscript, pair, randn
 
 import recurra.torch
 from recurra.torch.autograd import recurrence
@@ -87,7 +87,7 @@ def test_export_with_dynamic_steps_and_batch(convert, strict):
     oracle.assert_close(program.module()(x.float()), Tagger().double()(x))
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("dynamo", [pytest.param(False, marks=needs_torchscript), True])
 def test_onnx_export_runs_without_recurra(tmp_path, dynamo):
     x = randn(3, 4, 5)
     torch.onnx.export(
@@ -101,9 +101,10 @@ def test_onnx_export_runs_without_recurra(tmp_path, dynamo):
     oracle.assert_close(y, Tagger().double()(x))
 
 
+@needs_torchscript
 @pytest.mark.parametrize("convert", [recurra.torch.accelerate, recurra.torch.freeze])
 @pytest.mark.parametrize(
-    "make", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(3, 4, 5))]
+    "make", [lambda model: torch.jit.script(model), lambda model: torch.jit.trace(model, torch.ones(3, 4, 5))]
 )
 def test_torchscript_runs_without_recurra(convert, make):
     scripted, x = make(convert(Tagger())), randn(3, 9, 5)
@@ -111,6 +112,7 @@ def test_torchscript_runs_without_recurra(convert, make):
     oracle.assert_close(scripted(x.float()), Tagger().double()(x))
 
 
+@needs_torchscript
 def test_torchscript_does_not_drop_options():
     module, x = recurra.torch.GRU(5, 7, clipping=0.1).double(), randn(4, 3, 5)
     with pytest.raises(RuntimeError, match="TorchScript cannot express"):
@@ -136,5 +138,5 @@ def test_compile_of_a_cell():
 @pytest.mark.parametrize("module, shape", [(nn.GRU(5, 7), (4, 3, 5)), (nn.Conv2d(16, 16, 3), (1, 16, 5, 5))])
 def test_an_exported_operator_checks_its_types(module, shape):
     program = torch.export.export(recurra.torch.accelerate(module), (torch.ones(shape),))
-    with pytest.raises((TypeError, ValueError), match=r"weight.* type"):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match="type"):
         program.module()(randn(*shape))

@@ -78,7 +78,7 @@ def shipped(row: Row, threads: int) -> Heat:
     problem, equations = _Problem(row), getattr(cells, row.cell)
     module, step = problem.module(equations), getattr(loops, row.cell)
     contestants = problem.contestants("recurra", module, [threads])
-    for library, each in (("loop", step), ("torchscript", loops.scripted(step))):
+    for library, each in loops.forms(step).items():
         weights: list[Any] = list(module.parameters())
         given = each, equations.state_count, weights, problem.x, problem.attention
         contestants += problem.contestants(

@@ -66,9 +66,12 @@ def minimal_gated(wx: Tensor, state: list[Tensor], w: list[Tensor], attention: T
     return [torch.lerp(h, (wx[:, cut:] + functional.linear(f * h, w[0][cut:], w[1][cut:])).tanh(), f)]
 
 
-def scripted(step: Step) -> Step:
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return torch.jit.script(step)
+def forms(step: Step) -> dict[str, Step]:
+    """As it is written and, where PyTorch still has TorchScript, compiled by that."""
+    if not hasattr(torch.jit, "script"):
+        return {"loop": step}
+    with warnings.catch_warnings(action="ignore"):
+        return {"loop": step, "torchscript": torch.jit.script(step)}
 
 
 def run(step: Step, states: int, weights: list[Tensor], x: Tensor, attention: Tensor) -> Tensor:

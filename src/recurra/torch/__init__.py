@@ -6,8 +6,9 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("recurra.torch needs PyTorch: install recurra's `torch` extra") from error
 
 from recurra.torch import migration as migration
-from recurra.torch.conv import Conv2d
+from recurra.torch.conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from recurra.torch.convert import accelerate, freeze, quantize, restore
+from recurra.torch.explaining import explain
 from recurra.torch.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrent, RNNCell
 
 # Or Dynamo refuses every nn.LSTM instance, ours included. Assigning to it would hold for this thread only.
@@ -17,12 +18,18 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "GRUCell",
     "LSTMCell",
     "RNNCell",
     "Recurrent",
     "accelerate",
+    "explain",
     "freeze",
     "quantize",
     "restore",

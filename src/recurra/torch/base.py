@@ -3,37 +3,46 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils.weak import WeakIdKeyDictionary
 
-from recurra.descriptors.checks import BFLOAT16
 from recurra.runtime import machine
-from recurra.runtime.memory import Array
 from recurra.torch.tensors import TYPES as TYPES
 from recurra.torch.tensors import to_array as to_array
 
 log = logging.getLogger("recurra")
+declined: ContextVar[list[str] | None] = ContextVar("declined", default=None)
 PLAIN = (Tensor, nn.Parameter)
 FROZEN = "this model is frozen for inference; to train it, call recurra.torch.restore and then accelerate"
 
-
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_is_jit_tracing = getattr(torch._C, "_is_tracing", bool)  # the newest PyTorch has no tracer
+
+
+def _has_function_mode() -> bool:
+    """Other than that of `torch.set_default_device`, which changes no layer."""
+    return any([type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()])
+
+
+def is_watched() -> bool:
+    """A function mode or forward-mode differentiation is on. PyTorch's tensor guards notice neither."""
+    return forward_ad._current_level >= 0 or (_function_modes() > 0 and _has_function_mode())
 
 
 def is_tracing() -> bool:
-    """torch.jit.trace or a dispatch mode follows the operators that run."""
-    return not torch.compiler.is_compiling() and (torch._C._is_tracing() or _dispatch_modes() > 0)
-
-
-def to_tensor(array: Array) -> Tensor:
-    """It shares the array's memory."""
-    if array.dtype is BFLOAT16:
-        return torch.from_numpy(array.view("i2")).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    """torch.jit.trace or a mode follows the operators that run."""
+    if torch.compiler.is_compiling():
+        return False
+    return _is_jit_tracing() or _dispatch_modes() > 0 or (_function_modes() > 0 and _has_function_mode())
 
 
 def threads() -> int:
@@ -62,29 +71,11 @@ def is_ordinary() -> bool:
     return not (
         torch.compiler.is_compiling()
         or _dispatch_modes()
-        or is_transformed()
-        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or is_watched()
+        or _is_jit_tracing()
         or torch.is_autocast_enabled("cpu")
     )
-
-
-def plain_addresses(
-    tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
-) -> list[int] | None:
-    """Where the tensors lie, if kernels can read them all as they are and none needs a gradient."""
-    addresses, is_taping = [], torch.is_grad_enabled()
-    for tensor, shape in zip(tensors, shapes):  # noqa: B905
-        if not (
-            type(tensor) in PLAIN
-            and tensor.dtype is dtype
-            and tensor.shape == shape
-            and tensor.is_cpu
-            and tensor.is_contiguous()
-            and not (tensor.is_neg() or (is_taping and tensor.requires_grad))
-        ):
-            return None
-        addresses.append(tensor.data_ptr())
-    return addresses if all(addresses) else None
 
 
 def without_kernel(*tensors: Any, any_type: bool = False) -> str:
@@ -106,6 +97,17 @@ def without_kernel(*tensors: Any, any_type: bool = False) -> str:
         if torch._C._has_storage(tensor) and not tensor.data_ptr() and tensor.numel():
             return "a tensor's storage has been freed"
     return "" if any_type or dtype in TYPES else f"there is no kernel for {dtype}"
+
+
+def fall_back(subject: str, reason: object) -> None:
+    """Tell the log, and `explain`, why kernels have declined a call."""
+    log.info("%s runs on PyTorch's operations: %s", subject, reason)
+    if (reasons := declined.get()) is not None:
+        reasons.append(str(reason))
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def needs_slow_backward(gradients: Sequence[Tensor | None]) -> bool:
@@ -150,6 +152,17 @@ class Frozen:
         return {"allow_tf32": self.allow_tf32, "quantized": self.quantized}
 
 
+frozen_tensors: Any = WeakIdKeyDictionary()  # their `Frozen`; a compiler sees tensors, but no modules
+
+
+def frozen_settings(tensors: Sequence[Tensor]) -> Frozen | None:
+    """What all of these parameters and buffers were frozen with, if they all were."""
+    found = [frozen_tensors.get(each) for each in tensors]
+    if not (found and all(found)):
+        return None
+    return Frozen(all([each.allow_tf32 for each in found]), all([each.quantized for each in found]))
+
+
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[[], list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -184,16 +197,15 @@ class Accelerated(nn.Module):
         return False
 
     def pack(self) -> None:
-        """Pack a frozen module's weights now, so that its first call need not."""
-        raise NotImplementedError
+        """Pack a frozen module's weights now, if that does not depend on the input's shape."""
 
     def tensor(self, name: str) -> Any:
         found = self._parameters.get(name)
         return getattr(self, name) if found is None else found  # a parametrisation computes it
 
-    def fall_back(self, reason: str) -> None:
+    def fall_back(self, reason: object) -> None:
         if not torch.compiler.is_compiling():
-            log.info("%s runs on PyTorch's operations: %s", type(self).__name__, reason)
+            fall_back(type(self).__name__, reason)
 
     def as_fx_node(self, proxy: torch.fx.Proxy, *arguments: Any, **keywords: Any) -> Any:
         """torch.fx keeps torch.nn's modules whole, and should keep these so too."""

@@ -1,187 +1,142 @@
-"""A drop-in subclass of torch.nn.Conv2d."""
+"""Drop-in subclasses of torch.nn's convolution modules."""
 
-import math
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.modules.utils import _pair
+from torch.fx import Proxy
 
-from recurra.operators.oldconv import convolution
-from recurra.operators.oldconv.conv_shortcut import Shortcuts
-from recurra.operators.oldconv.convolution import Epilogue
-from recurra.operators.oldconv.descriptor import TILES
-from recurra.torch import base, conv_autograd
-from recurra.torch.conv_autograd import check_input, describe, is_channels_last
-from recurra.torch.conv_shortcut import TensorShortcut, convolve_and_keep, kind
-from recurra.torch.kept import Kept
-
-_LEAST_TRAINING = 1 << 22  # multiply-adds in the forward pass
-_FEWEST_PIXELS = 32  # which repay the packing of the weights
-_FEWEST_OUTPUTS = 16  # in each of several groups: vectors run along them
-_FEWEST_INPUTS = 8
+from recurra.torch import base
+from recurra.torch.conv_call import Options
+from recurra.torch.conv_layer import Layer, recorded
 
 
-class _Packed(NamedTuple):
-    dtype: torch.dtype
-    shape: torch.Size
-    weights: convolution.Snapshot
-    epilogue: Epilogue
-    channels_last: bool
-    shortcuts: Shortcuts[TensorShortcut]
+class _Convolution(base.Accelerated):
+    """It reads its attributes at each call, and the same ones as torch.nn does."""
 
-
-def _autocast(tensor: Any, is_weight: bool = False) -> Any:
-    """As autocast converts a convolution's arguments, but for float32 weights, which need no copy."""
-    is_eligible = isinstance(tensor, Tensor) and tensor.is_cpu and tensor.is_floating_point()
-    if not is_eligible or tensor.dtype is torch.float64 or (is_weight and tensor.dtype is torch.float32):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype("cpu"))
-
-
-def _is_tiny(x: Tensor, weight: Tensor) -> bool:
-    """Too small to repay a Python function under autograd. On a batch, PyTorch's own costs more than that."""
-    pixels = math.prod(x.shape[-2:]) - _FEWEST_PIXELS
-    return math.prod(x.shape[:-3]) == 1 and pixels * weight.numel() < _LEAST_TRAINING
-
-
-class Conv2d(base.Accelerated, nn.Conv2d):
-    """`torch.nn.Conv2d`, with the keyword `tile` of `recurra.Conv2d` on top.
-
-    >>> Conv2d(16, 32, 3, padding=1)(torch.ones(2, 16, 9, 9)).shape
-    torch.Size([2, 32, 9, 9])
-    """
-
-    stands_for = nn.Conv2d
+    weight: Any
+    kernel_size: Any
+    _reversed_padding_repeated_twice: Any
     _tile = "auto"
 
     def __init__(self, *arguments: Any, tile: int | str = "auto", **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         if tile != "auto":
             self._tile = str(tile)
-            describe(self.weight.shape, self._zero_padding(), self.groups, torch.float32, self._tile)
+            Options(self.stride, 0, self.dilation, 1, tile=self._tile).describe(self.weight.shape, "float32")
 
     @staticmethod
     def gains(module: Any) -> bool:
-        is_plain = (
-            tuple(module.stride) == tuple(module.dilation) == (1, 1) and tuple(module.kernel_size) in TILES
-        )
-        inputs, outputs = module.in_channels // module.groups, module.out_channels // module.groups
-        is_wide = outputs >= _FEWEST_OUTPUTS and inputs >= _FEWEST_INPUTS
-        return is_plain and (is_wide or module.groups == 1) and inputs * outputs > 0
+        return bool(module.in_channels and module.out_channels)
 
-    def _zero_padding(self) -> tuple[int, ...]:
-        if self.padding_mode != "zeros":
-            return (0, 0, 0, 0)
-        if isinstance(self.padding, str):
-            return tuple(self._reversed_padding_repeated_twice)
-        rows, columns = _pair(self.padding)
-        return (columns, columns, rows, rows)
+    def _weights(self) -> tuple[Any, Any]:
+        own = self._parameters  # a hook or a parametrisation takes the name out, and computes the tensor
+        return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (self.weight, self.bias)
 
-    def _without_kernel(self, *tensors: Any) -> str:
-        if _pair(self.stride) != (1, 1) or _pair(self.dilation) != (1, 1):
-            return "there is no kernel for a stride or a dilation"
-        return base.without_kernel(*[tensor for tensor in tensors if tensor is not None])
+    def _convolve(self, x: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor:
+        try:
+            if len(self.kernel_size) + 2 != weight.dim():
+                raise ValueError("the weight has been replaced by one of another rank")
+            if torch.compiler.is_compiling():
+                return recorded(x, weight, bias, Options(*options))
+            if not (layer := self._kept):
+                layer = vars(self)["_kept"] = Layer(
+                    bool(frozen := self._frozen), bool(frozen and frozen.allow_tf32)
+                )
+            return layer(x, weight, bias, options)
+        except (TypeError, ValueError) as error:
+            self.fall_back(error)
+        return Options(*options).on_pytorch(x, weight, bias, len(self.kernel_size))
 
-    def pack(self) -> None:
-        pass
 
-    def _pack(self, weight: Tensor, bias: Tensor | None) -> _Packed:
-        wide = torch.promote_types(weight.dtype, torch.float32)
-        d = describe(weight.shape, self._zero_padding(), self.groups, weight.dtype, self._tile)
-        snapshot = convolution.Snapshot(d, base.to_array(weight.to(wide)), base.threads())
-        epilogue = Epilogue(None if bias is None else base.to_array(bias.to(wide)).copy())
-        return _Packed(weight.dtype, weight.shape, snapshot, epilogue, is_channels_last(weight), Shortcuts())
-
+class _Plain(_Convolution):
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, torch.fx.Proxy):
+        if isinstance(input, Proxy):
             return self.as_fx_node(input)
-        if base.is_ordinary() and type(self) is Conv2d and "_conv_forward" not in vars(self):
-            frozen = self._frozen and not input.requires_grad
-            if (y := self._frozen_call(input) if frozen else self._plain_call(input)) is not None:
-                return y
-        return super().forward(input)
-
-    def _frozen_call(self, x: Tensor) -> Tensor | None:
-        weight, bias = self.weight, self.bias
-        tensors = [weight] if bias is None else [weight, bias]
-        if self._without_kernel(x, *tensors) or any([each.requires_grad for each in tensors]):
-            return None
-        try:
-            if not (self._kept and self._kept.is_current(tensors)):
-                self._kept = Kept(tensors, lambda: self._pack(weight, bias), may_sample=False)
-            return self._on_images(self._frozen_forward, x)
-        except ValueError:
-            return None
-
-    def _plain_call(self, x: Tensor) -> Tensor | None:
-        """The commonest call with live weights, with the fewest checks."""
-        if self.padding_mode != "zeros" or not self.stride == self.dilation == (1, 1):
-            return None
-        weight, bias = self.tensor("weight"), self.tensor("bias")
-        needs_gradient = False
-        for tensor in (x, weight) if bias is None else (x, weight, bias):
-            if base.without_kernel(x, tensor):
-                return None
-            needs_gradient |= tensor.requires_grad
-        if x.dtype not in base.TYPES:
-            return None
-        taped = needs_gradient and torch.is_grad_enabled()
-        if taped and self._tile == "auto" and _is_tiny(x, weight):
-            self.fall_back("so small a layer cannot repay what a Python function costs under autograd")
-            return functional.conv2d(x, weight, bias, 1, self.padding, 1, self.groups)
-        convolve = conv_autograd.Convolution.apply if taped else conv_autograd.forward
-        try:
-            return convolve(x, weight, bias, self._zero_padding(), self.groups, self._tile)
-        except ValueError:
-            return None
-
-    def _frozen_forward(self, x: Tensor) -> Tensor:
-        assert self._frozen
-        dtype, shape, weights, epilogue, channels_last, shortcuts = self._kept.packed
-        if dtype is not torch.float64 and torch.is_autocast_enabled("cpu"):
-            dtype = torch.get_autocast_dtype("cpu")
-        if x.dtype is not dtype:
-            raise ValueError(f"input has type {x.dtype}; expected {dtype}")
-        if shortcut := shortcuts.get(key := (kind(x), self._zero_padding(), base.threads())):
-            return shortcut(x)
-        d = describe(shape, self._zero_padding(), self.groups, dtype, self._tile, self._frozen.allow_tf32)
-        check_input(d, x)
-        return convolve_and_keep(
-            shortcuts, key, d, x, weights, epilogue, channels_last or is_channels_last(x)
-        )
-
-    def _on_images(self, convolve: Any, x: Tensor, *arguments: Any) -> Tensor:
-        if self.padding_mode != "zeros":
-            x = functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
-        if torch.is_autocast_enabled("cpu"):
-            x = _autocast(x)
-        return convolve(x[None], *arguments)[0] if x.dim() == 3 else convolve(x, *arguments)
+        return self._conv_forward(input, *self._weights())
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        tensors = input, weight, bias
-        if torch.is_autocast_enabled("cpu"):  # the types differ, and `conv_autograd` checks them
-            tensors = input, _autocast(weight, is_weight=True), _autocast(bias, is_weight=True)
-            reason = "".join([self._without_kernel(each) for each in tensors if each is not None])
-        else:
-            reason = self._without_kernel(*tensors)
-        if base.is_exported() or base.is_transformed():
-            reason = "it is under an exporter or a function transform"
-        if not reason:
-            taped = torch.is_grad_enabled() and any(
-                [t is not None and t.requires_grad for t in (input, weight, bias)]
+        mode: Any = self.padding_mode
+        padding = self.padding if mode == "zeros" else tuple(self._reversed_padding_repeated_twice)
+        options = self.stride, padding, self.dilation, self.groups, None, mode, self._tile
+        return self._convolve(input, weight, bias, options)
+
+
+class _Transposed(_Convolution):
+    output_padding: Any
+    _output_padding: Any
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if isinstance(input, Proxy):
+            return self.as_fx_node(input, output_size)
+        if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
+            return super().forward(input, output_size)  # which raises its error
+        extra = self.output_padding
+        if output_size is not None:
+            geometry = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
+            extra = tuple(
+                [operator.index(each) for each in self._output_padding(input, output_size, *geometry)]
             )
-            convolve = (
-                conv_autograd.conv2d
-                if base.is_recorded()
-                else conv_autograd.Convolution.apply
-                if taped
-                else conv_autograd.forward
-            )
-            try:
-                return self._on_images(convolve, *tensors, self._zero_padding(), self.groups, self._tile)
-            except ValueError as error:
-                reason = str(error)
-        self.fall_back(reason)
-        return super()._conv_forward(input, weight, bias)
+        options = self.stride, self.padding, self.dilation, self.groups, extra, "zeros", self._tile
+        return self._convolve(input, *self._weights(), options)
+
+
+class Conv1d(_Plain, nn.Conv1d):
+    """`torch.nn.Conv1d`, with its arguments, shapes and errors, and the keyword `tile` of `recurra.Conv2d`.
+
+    >>> Conv1d(16, 32, 7, padding=3)(torch.ones(2, 16, 100)).shape
+    torch.Size([2, 32, 100])
+    """
+
+    stands_for = nn.Conv1d
+
+
+class Conv2d(_Plain, nn.Conv2d):
+    """`torch.nn.Conv2d`, as `Conv1d` is `torch.nn.Conv1d`.
+
+    >>> Conv2d(16, 32, 3, padding=1)(torch.ones(2, 16, 9, 9)).shape
+    torch.Size([2, 32, 9, 9])
+    """
+
+    stands_for = nn.Conv2d
+
+
+class Conv3d(_Plain, nn.Conv3d):
+    """`torch.nn.Conv3d`, as `Conv1d` is `torch.nn.Conv1d`.
+
+    >>> Conv3d(4, 8, 3)(torch.ones(1, 4, 5, 6, 7)).shape
+    torch.Size([1, 8, 3, 4, 5])
+    """
+
+    stands_for = nn.Conv3d
+
+
+class ConvTranspose1d(_Transposed, nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d`, with its arguments, shapes and errors.
+
+    >>> ConvTranspose1d(16, 8, 8, stride=4, padding=2)(torch.ones(2, 16, 25)).shape
+    torch.Size([2, 8, 100])
+    """
+
+    stands_for = nn.ConvTranspose1d
+
+
+class ConvTranspose2d(_Transposed, nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d`, with its arguments, shapes and errors.
+
+    >>> ConvTranspose2d(16, 8, 2, stride=2)(torch.ones(2, 16, 5, 6)).shape
+    torch.Size([2, 8, 10, 12])
+    """
+
+    stands_for = nn.ConvTranspose2d
+
+
+class ConvTranspose3d(_Transposed, nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d`, with its arguments, shapes and errors.
+
+    >>> ConvTranspose3d(8, 4, 2, stride=2)(torch.ones(1, 8, 2, 3, 4)).shape
+    torch.Size([1, 4, 4, 6, 8])
+    """
+
+    stands_for = nn.ConvTranspose3d

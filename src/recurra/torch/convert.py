@@ -15,6 +15,8 @@ from recurra.torch.base import (
     accelerated_class,
     change_class,
     counterpart,
+    frozen_tensors,
+    is_scripted,
     log,
     plain_class,
 )
@@ -37,7 +39,7 @@ class _StaysInEvaluation:
 def why_left(module: nn.Module) -> str:
     """Why `accelerate` leaves this module to PyTorch; nothing if it is taken, or not of our kinds."""
     kind: Any = type(module)
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_scripted(module):
         return "TorchScript has already compiled it; convert the Python model that it came from"
     if isinstance(module, Accelerated) or not (ours := counterpart(kind)):
         return ""
@@ -122,6 +124,8 @@ def _freeze(model: Model, allow_tf32: bool, quantized: bool) -> Model:
             vars(model)["train"] = _StaysInEvaluation(model)
     for parameter in model.parameters():
         parameter.requires_grad = False
+    for tensor in (*model.parameters(), *model.buffers()):
+        frozen_tensors[tensor] = Frozen(allow_tf32, quantized)
     for layer in model.modules():
         if isinstance(layer, Accelerated):
             vars(layer).update(_frozen=Frozen(allow_tf32, quantized), _kept=None)
@@ -132,6 +136,8 @@ def _freeze(model: Model, allow_tf32: bool, quantized: bool) -> Model:
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, `freeze` or `quantize`. A layer with options that torch.nn lacks keeps its class."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        frozen_tensors.pop(tensor, None)
     for module in model.modules():
         if isinstance(staying := vars(module).get("train"), _StaysInEvaluation):
             del vars(module)["train"]

@@ -1,5 +1,6 @@
 """A packed copy of some tensors, kept only for as long as they have the values that it was made from."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +10,8 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from recurra.operators import fingerprint
+from recurra.runtime import tuning
+from recurra.runtime.call import PreparedCall
 from recurra.runtime.recording import Recording
 from recurra.torch.base import threads, without_kernel
 from recurra.torch.tensors import layout_of
@@ -51,6 +54,10 @@ class Kept(Generic[Packed]):
         """See `fingerprint.checking`. The call suits any `Kept` of equal `sizes` and `may_sample`."""
         return fingerprint.checking(recording, self.sizes, self.may_sample)
 
+    def prepare(self, record: Callable[[Recording], None]) -> PreparedCall:
+        """A call of what `record` emits, inside `checking`. It takes `slots` first, and then its own."""
+        return tuning.prepare(functools.partial(_checked, self.sizes, self.may_sample, record), threads())
+
     def slots(self, tensors: Sequence[Any]) -> list[int] | None:
         """The values of `checking`'s slots, or None if the copy is out of date."""
         has_same_forms, addresses, versions, _ = self._stamp
@@ -91,6 +98,38 @@ class Kept(Generic[Packed]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+class Patience:
+    """Whether to pack weights again. Those that change at nearly every call are better read as they lie.
+
+    The owner adds 1 to `uses` for each call that a packed copy serves.
+    """
+
+    _FEW_USES = 4
+    _FREE_TRIES = 4
+    _LONGEST_WAIT = 256  # calls
+
+    def __init__(self) -> None:
+        self.uses = self._wasted = self._wait = 0
+
+    def allows_packing(self) -> bool:
+        """Ask at each call that finds no current copy."""
+        if self.uses >= self._FEW_USES:
+            self._wasted = self._wait = 0
+        self.uses = 0
+        if self._wait:
+            self._wait -= 1
+            return False
+        self._wasted += 1
+        if self._wasted >= self._FREE_TRIES:
+            self._wait = min(self._LONGEST_WAIT, 1 << min(self._wasted, 16))
+        return True
+
+
+def _checked(sizes: Sequence[int], may_sample: bool, record: Any, recording: Recording) -> None:
+    with fingerprint.checking(recording, sizes, may_sample):
+        record(recording)
 
 
 def _forms(tensors: Sequence[Tensor]) -> list[Any]:

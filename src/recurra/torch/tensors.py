@@ -27,9 +27,20 @@ _WORTH_HUGE_PAGES = 4 << 20
 _RECYCLED_BYTES = 256 << 20
 _RECYCLED_STORAGES = 32
 
+_address = Tensor.data_ptr
+_type_name = functools.cache(lambda dtype: str(dtype).removeprefix("torch."))
+
 
 def layout_of(tensor: Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."))
+    return Layout(tuple(tensor.shape), tensor.stride(), _type_name(tensor.dtype))
+
+
+def addresses(*tensors: Tensor) -> list[int]:
+    """Of tensors that are not empty."""
+    found = [*map(_address, tensors)]
+    if 0 in found:
+        raise ValueError("a tensor's storage has been freed; expected it in memory")
+    return found
 
 
 class _Exposed:
@@ -37,7 +48,7 @@ class _Exposed:
 
     def __init__(self, tensor: Tensor, nbytes: int) -> None:
         self._storage = tensor.untyped_storage()
-        data = tensor.data_ptr(), False
+        data = *addresses(tensor), False
         self.__array_interface__ = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": data}
 
 
@@ -47,8 +58,6 @@ def to_array(tensor: Tensor) -> Array:
     layout = layout_of(tensor)
     if not layout.size:
         return np.empty(layout.shape, layout.dtype)
-    if not tensor.data_ptr():
-        raise ValueError("a tensor's storage has been freed; expected it in memory")
     strides = [stride * layout.itemsize for stride in layout.strides]
     return np.ndarray(layout.shape, layout.dtype, np.asarray(_Exposed(tensor, layout.nbytes)), 0, strides)
 
