@@ -1,4 +1,4 @@
-"""Lowering a cell's elementwise operations to vector instructions."""
+"""Lowering an expression's elementwise operations to vector instructions."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from recurra.jit.values import Type, Value, absolute, constant, fma, maximum, mi
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     **OPERATORS,
     **{name: getattr(maths, name) for name in ("sigmoid", "tanh", "softplus", "exp", "expm1", "log")},
+    **{name: getattr(maths, name) for name in ("sin", "cos", "erf", "power")},  # in graphs, but not in cells
     "sqrt": sqrt,
     "abs": absolute,
     "where": select,

@@ -8,7 +8,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from recurra.jit.values import F32, I32, I64, Type, Value, absolute, fma, maximum, minimum, select
+from llvmlite import ir
+
+from recurra.jit.control import Variable
+from recurra.jit.values import F32, I32, I64, Type, Value, absolute, builder, fma, maximum, minimum, select
+
+# Least-maximum fits, lowest power first, in the square of x: atanh(erf(x)) / x, and (sin(x) - x) / x^3.
+_ERF = (1.12837927, 0.102769052, -1.91818549e-4, -6.1979894e-4, 8.76440964e-5, -5.66981697e-6, 1.41943499e-7)
+_SINE = (-0.166666594, 0.00833306234, -1.98092957e-4, 2.60505994e-6)
+# Pi in pieces so short that their multiples are exact, for arguments up to _FARTHEST_WAVE.
+_PI_PARTS = (3.140625, 9.675025939941406e-4, 1.5099067240953445e-7, 5.126688303189038e-12)
+_FARTHEST_WAVE = 4096.0
 
 
 class _Format(NamedTuple):
@@ -112,3 +122,60 @@ def log(x: Value) -> Value:
     return select(
         (x > 0) & (x < math.inf), result, select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
     )
+
+
+def _from_library(name: str, *arguments: Value) -> Value:
+    """The C library's function of vectors, one lane at a time. It is slow, and kept out of line."""
+    x, module = arguments[0], builder().module
+    if not x.lanes:
+        return _from_library(name, *(each.broadcast(1) for each in arguments)).first()
+    kind, name = x.raw.type, name + "f" * (x.element == F32)
+    if (routine := module.globals.get(f"{name}.{x.lanes}")) is None:
+        routine = ir.Function(module, ir.FunctionType(kind, [kind] * len(arguments)), f"{name}.{x.lanes}")
+        routine.linkage = "internal"
+        routine.attributes.add("noinline")
+        signature = ir.FunctionType(x.element, [x.element] * len(arguments))
+        scalar = module.globals.get(name) or ir.Function(module, signature, name)
+        body, result = ir.IRBuilder(routine.append_basic_block()), kind(ir.Undefined)
+        for lane in map(I32, range(x.lanes)):
+            number = body.call(scalar, [body.extract_element(each, lane) for each in routine.args])
+            result = body.insert_element(result, number, lane)
+        body.ret(result)
+    return Value(builder().call(routine, [each.raw for each in arguments]))
+
+
+def power(base: Value, exponent: Value) -> Value:
+    return _from_library("pow", base, exponent)
+
+
+def erf(x: Value) -> Value:
+    if x.element != F32:
+        return _from_library("erf", x)
+    x = _clamp(x, -4, 4)  # where erf rounds to 1
+    return tanh(x * _polynomial(x * x, _ERF))
+
+
+def _wave(x: Value, name: str, half_turns: float) -> Value:
+    """sin(x + half_turns * pi), as (-1)^k sin(rest) with `rest` within a quarter turn of zero."""
+    if x.element != F32:
+        return _from_library(name, x)
+    magic = 1.5 * 2.0**23  # adding it rounds to an integer, which is left in the low bits
+    rounded = fma(x, 1 / math.pi, half_turns) + magic if half_turns else fma(x, 1 / math.pi, magic)
+    turns, rest = rounded - magic - half_turns if half_turns else rounded - magic, x
+    for part in _PI_PARTS:
+        rest = fma(turns, -part, rest)
+    rest = (rest.bits_as(I32) ^ (rounded.bits_as(I32) << 31)).bits_as(F32)
+    square = rest * rest
+    result = Variable(fma(rest * square, _polynomial(square, _SINE), rest))
+    is_near = ~(absolute(x) > _FARTHEST_WAVE)
+    with builder().if_then((~(is_near.all() if x.lanes else is_near)).raw, likely=False):
+        result.set(select(is_near, result.get(), _from_library(name, x)))
+    return result.get()
+
+
+def sin(x: Value) -> Value:
+    return _wave(x, "sin", 0)
+
+
+def cos(x: Value) -> Value:
+    return _wave(x, "cos", 0.5)

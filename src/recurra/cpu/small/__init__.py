@@ -1,0 +1,1 @@
+"""Kernels for what lies between layers: elementwise work, reductions and resampling."""

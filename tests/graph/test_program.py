@@ -1,0 +1,100 @@
+"""The graph package alone, against PyTorch. tests/onnx_models draws graphs of all its operations."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from recurra import RNN, RNNDescriptor, graph, ops
+from recurra.descriptors.conv import ConvDescriptor
+from recurra.jit import compiler
+from recurra.runtime.call import PreparedCall
+from recurra.runtime.pool import own_team
+from recurra.runtime.recording import Recording
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def run(program, sizes, *arrays):
+    sized, recording = program.sized(sizes), Recording(2)
+    inputs = [recording.slot(f"x{i}", each.nbytes) for i, each in enumerate(arrays)]
+    outputs = [recording.output(f"y{i}", layout).address for i, layout in enumerate(sized.outputs)]
+    sized.emit(recording, inputs, outputs)
+    results = [np.empty(layout.shape, layout.dtype) for layout in sized.outputs]
+    assert PreparedCall(recording, own_team).run(*(each.ctypes.data for each in (*arrays, *results))) == 0
+    return results
+
+
+def convolve(x, weight, bias=None, **options):
+    descriptor = ConvDescriptor.of(weight.shape, "float32", **options)
+    return graph.convolve(
+        x, descriptor, graph.constant(weight), None if bias is None else graph.constant(bias)
+    )
+
+
+def test_convolution_then_lstm_then_convolution_is_one_foreign_call(monkeypatch):
+    first, last, bias = normal(16, 8, 3) / 5, normal(4, 12, 5) / 8, normal(16)
+    rnn, builder = RNN(RNNDescriptor("lstm", 16, 12), seed=0), graph.Builder()
+    x = builder.input((2, 8, builder.size(30)), "float32")
+    features = graph.elementwise(ops.relu, convolve(x, first, bias, padding=1))
+    y, (h, _) = graph.recur(graph.permute(features, (2, 0, 1)), rnn.descriptor, rnn.weights)
+    program = builder.finish([convolve(graph.permute(y, (1, 2, 0)), last), h])
+    assert len(program.steps) == 3
+    run(program, [30], normal(2, 8, 30))  # it packs the weights
+
+    for length in (30, 47):
+        given, launches, launch, kernels = normal(2, 8, length), [], own_team().launch, len(compiler._loaded)
+        with monkeypatch.context() as patch:
+            patch.setattr(own_team(), "launch", lambda frame: launches.append(1) or launch(frame))  # noqa: B023
+            found = run(program, [length], given)
+        assert launches == [1] and len(compiler._loaded) == kernels
+        features = functional.conv1d(*map(torch.from_numpy, (given, first, bias)), padding=1).relu()
+        y, (h, _) = rnn(features.permute(2, 0, 1).numpy())
+        expected = functional.conv1d(torch.from_numpy(y).permute(1, 2, 0), torch.from_numpy(last))
+        np.testing.assert_allclose(found[0], expected, atol=1e-5)
+        np.testing.assert_allclose(found[1], h, atol=1e-5)
+
+
+def test_a_densely_connected_block_copies_nothing(guard_pages):
+    weights = [normal(16, 16 * count, 3, 3) / 12 for count in (1, 1, 2, 3)]
+    builder, given = graph.Builder(), normal(1, 16, 6, 7)
+    pieces = [convolve(builder.input(given.shape, "float32"), weights[0], padding=1)]
+    expected = [functional.conv2d(torch.from_numpy(given), torch.from_numpy(weights[0]), padding=1)]
+    for weight in weights[1:]:
+        pieces.append(graph.elementwise(ops.relu, convolve(graph.concatenate(pieces, 1), weight, padding=1)))
+        expected.append(functional.conv2d(torch.cat(expected, 1), torch.from_numpy(weight), padding=1).relu())
+    program = builder.finish(pieces[-1:])
+    assert len(program.steps) == len(weights)
+    np.testing.assert_allclose(run(program, [], given)[0], expected[-1], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "mode, theirs", [("constant", "constant"), ("reflect", "reflect"), ("edge", "replicate")]
+)
+def test_a_convolution_takes_in_the_padding_and_the_work_around_it(mode, theirs):
+    builder, given, weight = graph.Builder(), normal(1, 16, 20), normal(16, 16, 3) / 7
+    x = builder.input(given.shape, "float32")
+    y = convolve(graph.pad(graph.elementwise(ops.elu, x), {2: (2, 0)}, mode), weight)
+    program = builder.finish([graph.elementwise(lambda y, x: ops.tanh(y + x), y, x)])
+    padded = functional.pad(functional.elu(torch.from_numpy(given)), (2, 0), theirs)
+    expected = np.tanh(functional.conv1d(padded, torch.from_numpy(weight)).numpy() + given)
+    assert len(program.steps) == 1
+    np.testing.assert_allclose(run(program, [], given)[0], expected, atol=1e-5)
+
+
+def test_sizes_for_which_the_graph_would_differ_are_refused():
+    builder = graph.Builder()
+    a, b = (builder.input((builder.size(5), 3), "float32") for _ in "ab")
+    program = builder.finish([graph.elementwise(lambda a, b: a + b, a, b)])
+    assert program.sized([9, 9]).outputs[0].shape == (9, 3)
+    assert program.sized([9, 1]) is None and program.sized([9, 8]) is None
+
+
+def test_group_norm_and_adaptive_pooling(guard_pages):
+    builder, given, scale = graph.Builder(), normal(2, 12, 7, 5), normal(12)
+    y = graph.group_norm(builder.input(given.shape, "float32"), 3, 1e-5, graph.constant(scale))
+    (found,) = run(builder.finish([graph.adaptive_pool(y, "mean", (3, 2))]), [], given)
+    expected = functional.group_norm(torch.from_numpy(given), 3, torch.from_numpy(scale))
+    np.testing.assert_allclose(found, functional.adaptive_avg_pool2d(expected, (3, 2)), atol=1e-5)
