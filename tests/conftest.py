@@ -20,6 +20,7 @@ from recurra.runtime import machine
 from recurra.torch import cpu
 from recurra.torch.spec import stack_of
 
+os.environ.setdefault("KERAS_BACKEND", "torch")  # the others get processes of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

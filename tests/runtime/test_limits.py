@@ -48,8 +48,9 @@ def test_under_a_memory_cap(python):
     assert python(UNDER_A_CAP).split() == ["limit"] * 5 + ["memory"] * 9
 
 
-@pytest.mark.parametrize("package, extra", [("torch", "torch"), ("onnx", "onnx"), ("onnxruntime", "onnx")])
-def test_a_missing_extra_is_named(python, package, extra):
+@pytest.mark.parametrize("package", ["torch", "onnx", "onnxruntime", "jax", "keras"])
+def test_a_missing_extra_is_named(python, package):
+    extra = package.removesuffix("runtime")
     code = f"""
         import sys
         sys.modules[{package!r}] = None

@@ -4,6 +4,7 @@ import os
 import secrets
 import struct
 import threading
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from recurra.descriptors import checks
 _STATE = struct.Struct("<8sQQ")  # format, seed, counter
 _FORMAT = b"philox01"
 COUNTER_BITS = 44
+_COUNTERS = 1 << 16  # between the first masks of a call's kinds of dropout
 
 _lock = threading.Lock()  # one for all descriptors, since they can share a state
 if hasattr(os, "register_at_fork"):
@@ -25,6 +27,11 @@ class Draw(NamedTuple):
     p: float
     seed: int
     counter: int
+
+
+def call_draws(rates: Mapping[str, float], seed: int) -> dict[str, Draw]:
+    """The draws of a call that has a seed of its own, for each kind of mask, given its rate."""
+    return {kind: Draw(rate, seed, index * _COUNTERS) for index, (kind, rate) in enumerate(rates.items())}
 
 
 def _rate(p: Any, needs_dropout: bool = False) -> float:

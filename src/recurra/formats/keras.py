@@ -144,11 +144,7 @@ def _read(
     if fields.get("bidirectional") is True and joined:  # it only chose a reading
         del fields["bidirectional"]
     # Each layer hands its output on reversed, so the next one goes the other way.
-    reverse: Any = (
-        "alternate" if checks.flag("go_backwards", go_backwards) and len(layers) > 1 else go_backwards
-    )
-    if reverse == "alternate":
-        raise ValueError("go_backwards is True for a stack; expected one layer at a time")
+    reverse = checks.flag("go_backwards", go_backwards) and ("alternate" if len(layers) > 1 else True)
     return plain.replace(**{"mode": cell, "reverse": reverse, "bidirectional": joined, **fields}), named
 
 

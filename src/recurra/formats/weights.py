@@ -183,19 +183,23 @@ def describe(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDesc
     return descriptor
 
 
-def checked(descriptor: RNNDescriptor, weights: Mapping[str, Array]) -> dict[str, Array]:
-    """Read-only copies, in the descriptor's order and type, of exactly the weights that it has.
-
-    If it is quantised, each matrix is int8 and has its scales beside it.
-    """
+def check_names(descriptor: RNNDescriptor, weights: Mapping[str, Any]) -> None:
     shapes = descriptor.weight_shapes
     if unused := [name for name in weights if name not in shapes]:
         raise ValueError(f"weights has {', '.join(unused)}, which the descriptor does not use: {descriptor}")
     if missing := [name for name in shapes if name not in weights]:
         hint = "; a layer without it needs input_mode='skip'" * ("weight_ih_l0" in missing)
         raise ValueError(f"weights lacks {', '.join(missing)}{hint}")
+
+
+def checked(descriptor: RNNDescriptor, weights: Mapping[str, Array]) -> dict[str, Array]:
+    """Read-only copies, in the descriptor's order and type, of exactly the weights that it has.
+
+    If it is quantised, each matrix is int8 and has its scales beside it.
+    """
+    check_names(descriptor, weights)
     stored = {}
-    for name, shape in shapes.items():
+    for name, shape in descriptor.weight_shapes.items():
         array = arrays.check_shape(f"weights[{name!r}]", weights[name], shape)
         if descriptor.quantized and array.ndim == 2:
             integers, scales = quantize(f"weights[{name!r}]", array)

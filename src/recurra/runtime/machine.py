@@ -33,6 +33,18 @@ def get_num_threads() -> int:
     return min(requested, available_cpus()) if requested else available_cpus()
 
 
+class OwnThreads:
+    """Calls inside use our own team, as those on another framework's threads should. It gives their count."""
+
+    def __enter__(self) -> int:
+        threads = get_num_threads()
+        self._token = session_threads.set(threads)
+        return threads
+
+    def __exit__(self, *_: object) -> None:
+        session_threads.reset(self._token)
+
+
 @functools.cache
 def available_cpus() -> int:
     """The CPUs that affinity and a container's quota leave to this process."""

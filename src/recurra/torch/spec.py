@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from recurra.cpu.rnn.stack import Stack, stack_for
-from recurra.descriptors.dropout import Draw
+from recurra.descriptors.dropout import Draw, call_draws
 from recurra.descriptors.rnn import DROPOUTS, MODES, RNNDescriptor, from_fields, input_names, to_fields
 from recurra.operators import arrays
 from recurra.operators.rnn.recurrence import Options
@@ -19,7 +19,6 @@ from recurra.torch.tensors import TYPES
 
 CELL_OPTIONS = ("clipping", "cell_clip", "peepholes", "coupled", "gate_activations")
 REGULARISERS = (*DROPOUTS[1:], "zoneout")
-_COUNTERS = 1 << 16  # between the first masks of a call's kinds of dropout
 
 
 class Fields(NamedTuple):
@@ -106,8 +105,7 @@ class Spec(NamedTuple):
         return {name: rate for name, rate in rates.items() if rate}
 
     def draws(self, p: float, seed: int) -> dict[str, Draw]:
-        rates = self.rates(p).items()
-        return {kind: Draw(rate, seed, index * _COUNTERS) for index, (kind, rate) in enumerate(rates)}
+        return call_draws(self.rates(p), seed)
 
     def names(self, stack: Stack) -> list[str]:
         """The operator's name for each tensor."""

@@ -1,0 +1,76 @@
+"""What the layers need of Keras's back end: a differentiable call, and whether it can be used."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+log = logging.getLogger("recurra")
+
+# No framework says while tracing that the trace will be saved, and a saved one must run without recurra.
+_EXPORTERS = (
+    "keras.src.export",
+    "tensorflow.python.saved_model",
+    "tensorflow.lite",
+    "tf2onnx",
+    "jax.experimental.jax2tf",
+    "jax._src.export",
+)
+
+
+class Backend(NamedTuple):
+    # (descriptor, weights, x, states, batch_first=True, mask=, **the cell's inputs) -> (y, state or states)
+    recurrence: Callable[..., tuple[Any, Any]]
+    against: Callable[[Any, Any], str]  # why it cannot run on this input and weight, or nothing
+
+
+def against_export() -> str:
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith(_EXPORTERS):
+        frame = frame.f_back
+    return "the model is being exported" if frame else ""
+
+
+def _jax() -> Backend:
+    import jax
+
+    from recurra.jax import recurrence
+
+    def against(x: Any, _: Any) -> str:
+        if jax.default_backend() != "cpu":
+            return f"there is no kernel for the device {jax.default_backend()}"
+        return against_export() if all(type(size) is int for size in x.shape) else "the shapes are symbolic"
+
+    return Backend(recurrence, against)
+
+
+def _torch() -> Backend:
+    import torch
+
+    from recurra.torch import base, functional
+
+    def against(x: Any, _: Any) -> str:
+        if not x.is_cpu:
+            return f"there is no kernel for the device {x.device}"
+        return "the model is being exported" if base.is_exported() or torch.compiler.is_exporting() else ""
+
+    return Backend(functional.recurrence, against)
+
+
+def _tensorflow() -> Backend:
+    from recurra.keras import tensorflow
+
+    return Backend(tensorflow.recurrence, lambda x, weight: tensorflow.against(x, weight) or against_export())
+
+
+@functools.cache
+def _named(name: str) -> Backend | None:
+    load = {"jax": _jax, "torch": _torch, "tensorflow": _tensorflow}.get(name)
+    return load() if load else None
+
+
+def current() -> Backend | None:
+    return _named(keras.backend.backend())
