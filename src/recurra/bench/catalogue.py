@@ -54,6 +54,14 @@ SUITES = {
     "variants": _of_cells(
         "training with one change against the built-in cell", "cell_suites:variant", _VARIANTS.split()
     ),
+    "jax": Suite("recurrent inference in JAX against a scan and Flax", "jax_suites:inference", _SEQUENCES),
+    "jax-train": Suite("the same in training", "jax_suites:train", _SEQUENCES),
+    "jax-numpy": Suite("the same inference against recurra from NumPy", "jax_suites:against_numpy"),
+    "keras": Suite(
+        "a step of fit against Keras, on the back end that KERAS_BACKEND names",
+        "keras_suites:train",
+        [row for row in _SEQUENCES if not row.proj],
+    ),
     "onnx": Suite(
         "files exported from PyTorch against ONNX Runtime",
         "onnx_suites:exported",

@@ -43,12 +43,16 @@ def inference(row: Row, threads: int) -> Heat:
 def against_numpy(row: Row, threads: int) -> Heat:
     heat = inference(row, threads)
     theirs = numpy_contestant(row, RNN(row.descriptor, seed=0), row.random_input(), threads)
-    return dataclasses.replace(heat, contestants=[heat.contestants[0], dataclasses.replace(theirs, library="numpy")])
+    return dataclasses.replace(
+        heat, contestants=[heat.contestants[0], dataclasses.replace(theirs, library="numpy")]
+    )
 
 
 def train(row: Row, threads: int) -> Heat:
     rnn, x = RNN(row.descriptor, seed=0), row.random_input()
-    dy = np.random.default_rng(2).standard_normal((row.steps, row.batch, row.descriptor.output_size), np.float32)
+    dy = np.random.default_rng(2).standard_normal(
+        (row.steps, row.batch, row.descriptor.output_size), np.float32
+    )
 
     def gradients(function: Callable[..., jax.Array], weights: Any, x: jax.Array, dy: jax.Array) -> Any:
         return jax.vjp(function, weights, x)[1](jnp.asarray(dy))[::-1]
