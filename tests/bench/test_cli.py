@@ -51,6 +51,7 @@ def test_bench_races_the_installed_peers_on_named_rows_and_own_shapes(capsys, th
         for suite in ("live", "frozen", "train", "resets", "bfloat16", "tf32", "int8")
     ]
     + [("cells", "augru,hidden=5,steps=4"), ("variants", "zoneout,hidden=5,steps=4")]
+    + [("blocks", "input=16,output=16,taps=3,side=40")]
     + [("sequences", "input=16,output=16,taps=4,side=40"), ("small", "rnn-12-3"), ("small", "16->16k3@8^2")]
     + [("images", "input=16,output=16,taps=2,side=5,dimensions=2,stride=2,transposed=1")]
     + [("sequences-train", "input=16,output=16,taps=3,side=6,dimensions=2,batch=2")]

@@ -34,6 +34,14 @@ _VARIANTS = (
     "own_lstm layer_norm_lstm layer_norm_gru heads input_dropout recurrent_dropout weight_dropout zoneout"
 )
 _NETWORKS = ("resnet18", "vgg16", "crnn", "hifigan", "tcn", "unet3d")
+_COMPILED = ("hifigan", "encodec", "unet", "rrdb", "resnet18", "resnet50", "unet3d", "crnn")
+
+
+def _of_networks(summary: str, function: str, names: Sequence[str]) -> Suite:
+    rows = [*map(_Named, names)]
+    return Suite(
+        summary, f"networks:{function}", rows, lambda text: _Named(checks.choice("the row", text, names))
+    )
 
 
 def _of_cells(summary: str, function: str, names: Sequence[str]) -> Suite:
@@ -92,6 +100,7 @@ SUITES = {
                 layer_rows.SEQUENCE_ROWS,
             ),
             ("sequences-train", "their training against PyTorch", "train", layer_rows.SEQUENCE_ROWS),
+            ("blocks", "the same in a compiled residual block", "block", layer_rows.SEQUENCE_ROWS),
             ("images", "other image layers, channels last", "channels_last", layer_rows.IMAGE_ROWS),
         )
     },
@@ -107,10 +116,7 @@ SUITES = {
         cuda_rows.ROWS,
         cuda_rows.parse,
     ),
-    "networks": Suite(
-        "whole networks against PyTorch",
-        "networks:converted",
-        [*map(_Named, _NETWORKS)],
-        lambda text: _Named(checks.choice("the row", text, _NETWORKS)),
-    ),
+    "networks": _of_networks("whole networks against PyTorch", "converted", _NETWORKS),
+    "compiled": _of_networks("frozen and compiled networks against PyTorch", "compiled", _COMPILED),
+    "inductor": _of_networks("the same against Inductor too, which needs C++", "with_inductor", _COMPILED),
 }

@@ -11,6 +11,7 @@ from recurra.bench.catalogue import SUITES
 _SHARES = {
     "numpy": 8, "live": 3, "train": 4, "onnx": 2, "int8": 1, "bfloat16": 1, "cells": 1,
     "conv": 4, "conv-first": 2, "conv-train": 2, "conv-int8": 1,
+    "sequences": 6, "sequences-train": 3, "images": 3, "blocks": 3,
 }  # fmt: skip
 _MOST_OPERATIONS, _MOST_NUMBERS = 1e9, 1 << 23  # so that a problem takes seconds
 
@@ -42,7 +43,32 @@ def _recurrent(generator: random.Random, suite: str) -> tuple[str, dict[str, int
     return cell, fields
 
 
+def _layer(generator: random.Random, suite: str) -> dict[str, int]:
+    """A convolution of any geometry."""
+    dimensions = 2 if suite == "images" else generator.choice([1, 1, 1, 2, 3])
+    fields = {"input": _size(generator, 512), "output": _size(generator, 512), "dimensions": dimensions}
+    fields["taps"] = _size(generator, {1: 64, 2: 7, 3: 5}[dimensions])
+    fields["side"] = _size(generator, {1: 100_000, 2: 256, 3: 64}[dimensions]) + fields["taps"]
+    fields["batch"] = 1 if generator.random() < 0.6 else _size(generator, 32)
+    match generator.choice(["plain", "plain", "dilated", "strided", "transposed", "depthwise", "grouped"]):
+        case "dilated":
+            fields["dilation"] = 1 + _size(generator, 12 // dimensions)
+        case "strided" | "transposed" as kind:
+            fields |= {
+                "stride": 1 + _size(generator, 8 // dimensions**2 + 1),
+                "transposed": int(kind != "strided"),
+            }
+        case "depthwise":
+            fields["output"] = fields["groups"] = fields["input"]
+        case "grouped":
+            fields["groups"] = groups = 1 + _size(generator, 31)
+            fields |= {name: -(-fields[name] // groups) * groups for name in ("input", "output")}
+    return fields
+
+
 def _text(generator: random.Random, suite: str) -> str:
+    if suite in ("sequences", "sequences-train", "images", "blocks"):
+        return ",".join(f"{name}={value}" for name, value in _layer(generator, suite).items())
     if suite.startswith("conv"):
         limits = {"batch": 32, "input": 1024, "output": 1024, "side": 256}
         return ",".join(f"{name}={_size(generator, most)}" for name, most in limits.items())

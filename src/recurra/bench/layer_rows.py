@@ -50,6 +50,14 @@ class LayerRow:
         products = math.pow(windows * self.taps, self.dimensions) * self.input * self.output / self.groups
         return 2 * self.batch * products
 
+    @property
+    def numbers(self) -> int:
+        """About as many as the problem holds, or as the float64 check unfolds it into."""
+        side = self.side * self.stride if self.transposed else self.side
+        points, window = side**self.dimensions, self.taps**self.dimensions
+        images = points * (self.batch * (self.input + self.output) + self.input * window // 8)
+        return int(images + window * self.input * self.output // self.groups)
+
 
 SEQUENCE_ROWS = (
     LayerRow(128, 128, 11, 15601),  # Kokoro and HiFi-GAN
@@ -94,9 +102,9 @@ SMALL_ROWS = (
 
 def parse(text: str) -> LayerRow:
     """A row's name, or a shape such as "input=64,output=64,taps=7,side=16000,dilation=3"."""
-    for row in (*SEQUENCE_ROWS, *IMAGE_ROWS, *SMALL_ROWS):
-        if row.name == text and isinstance(row, LayerRow):
-            return row
+    for named in (*SEQUENCE_ROWS, *IMAGE_ROWS, *SMALL_ROWS):
+        if isinstance(named, LayerRow) and named.name == text:
+            return named
     with contextlib.suppress(TypeError, ValueError):
         fields = rows.numbers(text)
         row = LayerRow(**fields, text=text)

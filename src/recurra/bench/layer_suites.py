@@ -17,7 +17,6 @@ from recurra.bench.rows import Row
 from recurra.bench.suites import Heat, thread_counts
 from recurra.numpy.rnn import RNN
 from recurra.torch import accelerate, freeze
-from recurra.torch.base import accelerated_class
 
 warnings.filterwarnings("ignore", "Using padding='same' with even kernel lengths")
 
@@ -32,12 +31,6 @@ def _problem(row: LayerRow) -> tuple[nn.Module, Tensor]:
     return module, torch.randn(row.batch, row.input, *[row.side] * row.dimensions)
 
 
-def _forced(module: nn.Module) -> nn.Module:
-    """On our kernels, whether or not `accelerate` would take it."""
-    module.__class__ = accelerated_class(type(module))  # type: ignore[arg-type]
-    return module
-
-
 def _in_layouts(module: nn.Module, x: Tensor) -> dict[str, tuple[nn.Module, Tensor]]:
     """Copies, by the name of their layout."""
     layouts = {"channels first": False} | ({"channels last": True} if x.dim() > 3 else {})
@@ -48,6 +41,10 @@ def _in_layouts(module: nn.Module, x: Tensor) -> dict[str, tuple[nn.Module, Tens
         )
         for name, is_last in layouts.items()
     }
+
+
+def _calls(forms: dict[str, tuple[nn.Module, Tensor]]) -> dict[str, Callable[[], Any]]:
+    return {name: functools.partial(module, x) for name, (module, x) in forms.items()}
 
 
 def _onnx_contestants(row: LayerRow, module: Any, x: Tensor, counts: list[int]) -> Iterator[Contestant]:
@@ -78,11 +75,9 @@ def _inference(convert: Callable[[Any], Any], layout: str, row: LayerRow, thread
     (module, x), counts = _problem(row), thread_counts(threads)
     forms = _in_layouts(module, x)
     ours, given = forms.get(layout, forms["channels first"])
-    call = functools.partial(convert(_forced(copy.deepcopy(ours))), given)
+    call = functools.partial(convert(copy.deepcopy(ours)), given)
     contestants = torch_peers.contestants("recurra", {layout: call}, [threads])
-    contestants += torch_peers.contestants(
-        "torch", {k: functools.partial(*v) for k, v in forms.items()}, counts
-    )
+    contestants += torch_peers.contestants("torch", _calls(forms), counts)
     contestants += _onnx_contestants(row, module, x, counts)
     return Heat(row.name, contestants, _exact(module, x), row.operations)
 
@@ -101,6 +96,27 @@ def train(row: LayerRow, threads: int) -> Heat:
         calls = {"channels first": torch_peers.with_backward(forward, leaf, layer, dy.numpy())}
         contestants += torch_peers.contestants(library, calls, counts, gradients=True)
     return Heat(row.name, contestants, _exact(module, x, dy), 3 * row.operations)
+
+
+class _Block(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.layer(nn.functional.leaky_relu(x, 0.1))
+        return y + x if y.shape == x.shape else y.relu()
+
+
+def block(row: LayerRow, threads: int) -> Heat:
+    """With an activation before it and a residual or another after it, compiled, against eager PyTorch."""
+    layer, x = _problem(row)
+    torch.compiler.reset()
+    module, forms = _Block(layer), _in_layouts(_Block(layer), x)
+    call = functools.partial(torch.compile(freeze(copy.deepcopy(module)), backend="recurra"), x)
+    contestants = torch_peers.contestants("recurra", {"compiled": call}, [threads])
+    contestants += torch_peers.contestants("torch", _calls(forms), thread_counts(threads))
+    return Heat(row.name, contestants, _exact(module, x), row.operations)
 
 
 def small(row: Row | LayerRow, threads: int) -> Heat:

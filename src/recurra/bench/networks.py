@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -67,3 +68,20 @@ def converted(row: Any, threads: int) -> Heat:
     """Module by module. The CRNN and the TCN take a training step."""
     convert = freeze if row.name in _FROZEN else accelerate
     return _race(row.name, threads, {"recurra": convert}, _LOSSES.get(row.name))
+
+
+def _compile(model: nn.Module) -> Any:
+    return torch.compile(freeze(model), backend="recurra")
+
+
+def _inductor(model: nn.Module) -> Any:
+    return torch._inductor.config.patch(freezing=True)(torch.compile(model))
+
+
+def compiled(row: Any, threads: int, peers: dict[str, Callable[[Any], Any]] | None = None) -> Heat:
+    """Inference through `freeze` and `torch.compile`."""
+    torch.compiler.reset()
+    return _race(row.name, threads, {"recurra": _compile, **(peers or {})}, None)
+
+
+with_inductor = functools.partial(compiled, peers={"inductor": _inductor})
