@@ -15,7 +15,7 @@ from recurra.descriptors.linear import Draft, Name, Program
 
 # By the tile's inputs: the points p that come with -p. Infinity is one more, and 0 makes up an even count.
 # Those for six inputs lose less than the textbook 1 and 2.
-REAL_POINTS = {1: (), 4: ("1",), 6: ("5/8", "3/2"), 7: ("2/5", "1", "15/8"), 8: ("1/2", "1", "2")}
+REAL_POINTS = {1: (), 4: ("1",), 6: ("5/8", "3/2"), 7: ("5/16", "7/8", "7/4"), 8: ("1/2", "1", "2")}
 # Longer tiles have the roots of z^N = -1 as their points, which stay accurate at any N.
 COMPLEX_SIZES = (16, 32, 64)
 

@@ -23,6 +23,7 @@ from recurra.runtime.call import PreparedCall, Signatures
 from recurra.runtime.machine import get_num_threads
 from recurra.runtime.memory import Array, address
 from recurra.runtime.recording import Recording
+from recurra.runtime.tuning import prepare
 
 _BYTES = np.dtype(np.uint8)
 _DERIVED = ("_packed", "_prepared", "_dtype")

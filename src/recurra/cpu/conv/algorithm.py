@@ -10,8 +10,8 @@ from recurra.cpu.conv.sums import Sums
 from recurra.cpu.conv.weights import Weights
 from recurra.runtime.recording import Recording, Routine
 
-# Bytes that reach a core in a cycle. In a network, a layer's weights have left the caches since its last call.
-NEAR_RATE, SHARED_RATE, MEMORY_RATE = 32, 14, 5
+# Bytes that reach a core in a cycle. A layer's weights have left the caches since its last call.
+NEAR_RATE, SHARED_RATE, MEMORY_RATE = 32, 14, 7
 FMAS_PER_CYCLE = 2
 
 
@@ -53,7 +53,7 @@ class Algorithm(Protocol):
         """The routine for one patch. Work on the weights that must come first goes into the recording."""
 
     def gradient(
-        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, dy: Image, sums: Sums
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, dy: Image, sums: Sums
     ) -> Routine:
         """The routine that adds one patch to the weights' gradient."""
 
@@ -72,6 +72,8 @@ def move_cycles(
         each = pixel_vectors * channel_vectors * lanes * (4 if min(length, channels) >= lanes else 6)
     else:
         each = 2 * (channels * (pixel_vectors + 1) if planar[0] else length * (channel_vectors + 1))
+    # Each plane's run is a new stream, which the processor takes a while to notice.
+    each += planar[0] * channels * min(length / 8, 12)
     return 60 + runs * (20 + each)
 
 

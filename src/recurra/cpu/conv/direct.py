@@ -23,8 +23,7 @@ from recurra.cpu.conv.sums import Sums, panel_of_sums
 from recurra.cpu.conv.weights import Weights, move_all, packing_cycles, panel_of
 from recurra.cpu.fused import NOTHING
 from recurra.cpu.matmul.panels import DEPTH_BLOCK
-from recurra.cpu.matmul.product import indexed_product
-from recurra.cpu.matmul.tile import tile_rows
+from recurra.cpu.matmul.product import indexed_product, indexed_rows
 from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, call, loop, when
@@ -103,7 +102,7 @@ class Direct(NamedTuple):
         return self.chunk(problem) if problem.channels.is_lanewise else problem.channels.inputs
 
     def patch_tiles(self, problem: Problem, setting: Setting) -> Sequence[int]:
-        c, rows = problem.channels, tile_rows(targets.current(), problem.channels.vectors)
+        c, rows = problem.channels, indexed_rows(targets.current(), problem.channels.vectors)
         inputs = self._held_inputs(problem) * math.prod([cells.x.extra_points + 1 for cells in problem.axes])
         cell_bytes = (inputs + self.chunk(problem) * problem.phases) * c.itemsize
         return [min(max(setting.cache // share // cell_bytes // rows, 2), 256) * rows for share in (3, 8, 24)]
@@ -117,7 +116,7 @@ class Direct(NamedTuple):
         writing = move_cycles(y, patch, self.chunk(problem), c.lanes, (problem.y_is_planar, False)) * chunks
         slabs = -(-c.inputs // inputs_in_a_slab(c)) * problem.phases
         rows, depth = (terms, cells) if setting.is_gradient else (cells, terms + 3 * slabs)
-        tiles = -(-rows // tile_rows(targets.current(), c.vectors))
+        tiles = -(-rows // indexed_rows(targets.current(), c.vectors))
         # A step is bound by its multiplications, by its loads, or by a multiplication's latency.
         step = max(rows * c.vectors, rows + tiles * (c.vectors + 2), 8 * tiles) / algorithm.FMAS_PER_CYCLE
         products = c.panels * (step * (depth + 3) + slabs * (60 + 15 * tiles))
@@ -129,16 +128,16 @@ class Direct(NamedTuple):
         return Cost(6 * cells + reading, outputs, once)
 
     def _arguments(
-        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, y: Image, staging: int
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, staging: int
     ) -> Named:
         c, chunk, layout = problem.channels, self.chunk(problem), x.buffer.layout
-        is_planar = problem.x_is_planar and not c.is_lanewise
+        patch, is_planar = blocking.patch, problem.x_is_planar and not c.is_lanewise
         x_strip = Strip.of([a.x for a in problem.axes], patch, c, self._held_inputs(problem), is_planar)
         y_strip = Strip.of([a.y for a in problem.axes], patch, c, chunk, False)
         phases, terms = term_tables(c, problem.axes, problem.kernel, x_strip, y_strip)
         sizes = {"x": x_strip.size * c.itemsize, "y": y_strip.size * c.itemsize, "staging": staging}
         sizes["cells"] = math.prod(map(math.prod, patch)) * _PAIR_BYTES
-        arguments = shape_arguments(problem) | local_memory(recording, sizes)
+        arguments = shape_arguments(problem) | local_memory(recording, sizes, blocking.pieces_ahead)
         arguments |= x_strip.steps("x", x_strip.pixel_size) | y_strip.steps("y", y_strip.pixel_size)
         arguments |= {"chunk": chunk, "slab": inputs_in_a_slab(c), "x.channel": x_strip.channel_size}
         arguments |= {"phases": recording.constant(phases), "phase_count": len(phases)}
@@ -159,30 +158,30 @@ class Direct(NamedTuple):
             if in_place:
                 arguments["image"] += footprint.origin * stride * c.itemsize
                 arguments |= {f"x.step.{axis}": footprint.step * stride, f"x.lattice.{axis}": stride}
-        read = 0 if in_place else x.move(x_strip, c.dtype)
-        return {**arguments, "in_place": int(in_place), "move_x": read, "move_y": y.move(y_strip, c.dtype)}
+        moves = {"move_x": x.move(x_strip, c.dtype), "move_y": y.move(y_strip, c.dtype)}
+        return {**arguments, **moves, "in_place": int(in_place)}
 
     def routine(
-        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, y: Image, weights: Weights
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
     ) -> Routine:
         c = problem.channels
         arguments = self._arguments(
-            recording, problem, patch, x, y, weights.staging_bytes(c, inputs_in_a_slab(c))
+            recording, problem, blocking, x, y, weights.staging_bytes(c, inputs_in_a_slab(c))
         )
-        compiled = kernel(_forward, len(patch), c.itemsize, c.vectors, c.is_lanewise)
+        compiled = kernel(_forward, len(problem.axes), c.itemsize, c.vectors, c.is_lanewise)
         return Routine(compiled, {**arguments, **weights.arguments(c)})
 
     def forward(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
     ) -> Routine:
         weights = packed_once(recording, problem.channels, blocking, weights)
-        return self.routine(recording, problem, blocking.patch, x, y, weights)
+        return self.routine(recording, problem, blocking, x, y, weights)
 
     def gradient(
-        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, dy: Image, sums: Sums
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, dy: Image, sums: Sums
     ) -> Routine:
-        c, arguments = problem.channels, self._arguments(recording, problem, patch, x, dy, 0)
-        compiled = kernel(_gradient, len(patch), c.itemsize, c.vectors, c.is_lanewise)
+        c, arguments = problem.channels, self._arguments(recording, problem, blocking, x, dy, 0)
+        compiled = kernel(_gradient, len(problem.axes), c.itemsize, c.vectors, c.is_lanewise)
         return Routine(compiled, {**arguments, **sums.arguments()})
 
 
@@ -236,6 +235,10 @@ def _forward(signature: Signature, axes: int, itemsize: int, vectors: int, is_la
     direct = _Direct(signature, axes, itemsize, vectors, is_lanewise)
     work, width = direct.work, direct.width
     product, staging = work.arguments.pointer("product", I8), work.local("staging", direct.element)
+    slabs = (work.inputs + work.integer("slab") - 1) // work.integer("slab")
+    ahead = work.look_ahead(
+        direct.count * work.panels(width) * slabs * work.integer("phase_count"), is_lanewise
+    )
     for first, count in direct.chunks():
         for column in loop(0, count, width):
             for channel, inputs, x in direct.slabs(column):
@@ -243,13 +246,18 @@ def _forward(signature: Signature, axes: int, itemsize: int, vectors: int, is_la
                 size = inputs * work.integer("input_size")
                 following = w + size, size * itemsize * (1 - work.integer("is_live"))
                 for terms, depth, y in direct.phases(inputs, column):
-                    call(product, direct.count, depth, channel, x, w, y, *following, direct.cells, terms)
+                    call(
+                        product, direct.count, depth, channel, x, w, y, *following, ahead, direct.cells, terms
+                    )
         work.move("move_y", direct.y, first, count, work.outputs)
 
 
 def _gradient(signature: Signature, axes: int, itemsize: int, vectors: int, is_lanewise: bool) -> None:
     direct = _Direct(signature, axes, itemsize, vectors, is_lanewise)
     work, product = direct.work, direct.work.arguments.pointer("product", I8)
+    ahead = work.look_ahead(
+        work.panels(direct.width) * (work.integer("panel_size") // direct.width), is_lanewise, True
+    )
     for first, count in direct.chunks():
         work.move("move_y", direct.y, first, count, work.outputs)
         for column in loop(0, count, direct.width):
@@ -257,4 +265,17 @@ def _gradient(signature: Signature, axes: int, itemsize: int, vectors: int, is_l
                 for channel, inputs, x in direct.slabs(column):
                     dw = sums + channel * work.integer("input_size")
                     for terms, rows, dy in direct.phases(inputs, column):
-                        call(product, rows, direct.count, work.done, x, dy, dw, dw, 0, terms, direct.cells)
+                        call(
+                            product,
+                            rows,
+                            direct.count,
+                            work.done,
+                            x,
+                            dy,
+                            dw,
+                            dw,
+                            0,
+                            ahead,
+                            terms,
+                            direct.cells,
+                        )

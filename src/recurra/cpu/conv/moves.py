@@ -10,6 +10,7 @@ from recurra.cpu.conv.geometry import Footprint, Strip
 from recurra.cpu.conv.patches import Patch
 from recurra.cpu.expressions import evaluate
 from recurra.cpu.fused import Fused
+from recurra.cpu.matmul.ahead import Ahead
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, local_array, loop, repeat_while, when
 from recurra.jit.storage import ITEMSIZES, stored
@@ -62,7 +63,10 @@ class Image(NamedTuple):
     padding_mode: str | None
 
     def move(self, strip: Strip, sum_type: str) -> Routine:
-        """It takes the strip, the patch, the first channel and the number of channels."""
+        """It takes the strip, the patch, the first channel, the number of channels, and a flag.
+
+        With the flag it moves nothing, and lists the memory that it would touch in an `Ahead`.
+        """
         buffers = (self.buffer, *self.fused.operands)
         layouts = tuple([buffer.layout for buffer in buffers])
         form, arguments = _describe(layouts, self.fused.node, self.padding_mode, strip.is_planar, sum_type)
@@ -107,6 +111,7 @@ class _Move:
         self.strip = signature.pointer(self.element)
         self.patch = Patch(self.arguments, signature.pointer(I64), form.axes)
         self.first_channel, self.channels = signature.integer(), signature.integer()
+        self.only_lists = signature.integer() > 0
         self.arrays, self.last = range(len(form.arrays)), form.axes - 1
 
     def field(self, name: str, axis: int) -> Value:
@@ -157,11 +162,15 @@ class _Move:
                 yield self.moved(place, axis, coordinate, first_point + done.get()), minimum(most, left)
                 done.add(minimum(most, left))
 
+    def strides(self, index: int) -> tuple[Value, Value]:
+        """Of an array: between the lines of a block, and along them."""
+        channel, pixel = self.field("channel", index), self.field(f"stride.{index}", self.last)
+        return (channel, pixel) if self.form.image_is_planar else (pixel, channel)
+
     def address(self, index: int, place: _Place, line: Value, column: Value) -> tuple[Pointer, Value]:
         """Of a vector in an array, and its stride along the lanes."""
         dtype, kind = self.form.arrays[index]
-        strides = self.field("channel", index), self.field(f"stride.{index}", self.last)
-        between_lines, along = strides if self.form.image_is_planar else strides[::-1]
+        between_lines, along = self.strides(index)
         start = self.arguments.pointer(f"array.{index}", I8)
         start = start if dtype == "uint8" else stored(start, dtype)
         along = along if kind == _GATHERED else integer(kind)
@@ -202,6 +211,18 @@ class _Move:
             and all(kind != _GATHERED for _, kind in form.arrays),
         )
 
+    def list(self, place: _Place, pixels: Value) -> None:
+        block, zero = self.block(place, pixels, self.form.image_is_planar), integer(0)
+        for index, (dtype, kind) in enumerate(self.form.arrays):
+            between_lines, itemsize = self.strides(index)[0], ITEMSIZES.get(dtype, 1)
+            is_one_line = between_lines.equals(block.length)
+            size = select(is_one_line, block.lines, 1) * block.length * itemsize
+            # What is broadcast stays in the cache.
+            for line in (
+                loop(select(is_one_line, 1, block.lines * minimum(between_lines, 1))) if kind == 1 else ()
+            ):
+                Ahead(self.strip).add(self.address(index, place, line, zero)[0], size)
+
     def read(self, place: _Place, pixels: Value) -> None:
         """The lanes past the last channel become zero."""
 
@@ -231,4 +252,7 @@ def _move(signature: Signature, form: _Form) -> None:
     move = _Move(signature, form)
     offsets = [move.first_channel * move.field("channel", index) for index in move.arrays]
     for place, pixels in move.pieces(_Place(offsets, integer(0), integer(1) > 0), 0):
-        (move.read if form.padding_mode else move.write)(place, pixels)
+        with when(move.only_lists & place.is_inside):
+            move.list(place, pixels)
+        with when(~move.only_lists):
+            (move.read if form.padding_mode else move.write)(place, pixels)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from recurra.cpu.conv.geometry import PatchSize, Problem
+from recurra.cpu.matmul.ahead import Ahead, ahead_bytes
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, local_array, loop, when
 from recurra.jit.values import I8, I64, Index, Pointer, Type, Value, integer, minimum
@@ -22,10 +23,12 @@ class Blocking(NamedTuple):
     shares: int
     splits: int
     cycles: float
+    pieces_ahead: int = 0  # at most, of the images, that are fetched while a patch's products run
 
     def __str__(self) -> str:
         sides = "x".join(str(steps * lattices) for steps, lattices in self.patch)
-        return f"patches of {sides}, {self.shares} share(s) of patches x {self.splits} of outputs"
+        fetching = ", fetching ahead" * bool(self.pieces_ahead)
+        return f"patches of {sides}, {self.shares} share(s) of patches x {self.splits} of outputs{fetching}"
 
 
 class Tile(NamedTuple):
@@ -91,9 +94,26 @@ class Work:
         for first in loop(self.first, self.end, chunk):
             yield first, minimum(self.end - first, chunk)
 
+    def panels(self, width: int) -> Value:
+        return (self.end - self.first + (width - 1)) // width
+
     def move(self, name: str, strip: Pointer, channel: Index, count: Value, per_group: Value) -> None:
         """Run the `Image.move` of that name, on some of this group's channels."""
-        self.arguments.call(name, strip, self.patch.record, self.group * per_group + channel, count)
+        self.arguments.call(name, strip, self.patch.record, self.group * per_group + channel, count, 0)
+
+    def look_ahead(self, rows: Value, is_lanewise: bool = False, reads_y: bool = False) -> Pointer:
+        """List what the next moves will touch, for products of that many `rows` in all to fetch."""
+        ahead = Ahead(self.local("ahead", I64))
+        ahead.clear(self.integer("pieces_ahead"))
+        outputs = self.group * self.outputs + self.first, self.end - self.first
+        inputs = outputs if is_lanewise else (self.group * self.inputs, self.inputs)
+        with when(self.integer("pieces_ahead") > 0):
+            self.arguments.call(
+                "move_y", ahead.memory, (self.next_patch if reads_y else self.patch).record, *outputs, 1
+            )
+            self.arguments.call("move_x", ahead.memory, self.next_patch.record, *inputs, 1)
+        ahead.spread(rows)
+        return ahead.memory
 
     def hand_over(self, name: str, patch: Patch) -> None:
         """Run another routine on the same outputs of `patch`."""
@@ -141,13 +161,16 @@ def shape_arguments(problem: Problem) -> dict[str, int]:
     return arguments
 
 
-def local_memory(recording: Recording, sizes: Mapping[str, int]) -> dict[str, int]:
+def local_memory(recording: Recording, sizes: Mapping[str, int], pieces_ahead: int = 0) -> dict[str, int]:
     """The arguments for `Work.local`, from the bytes of each buffer."""
     arena = Arena(LINE)
-    for name, size in sizes.items():
+    for name, size in {**sizes, "ahead": ahead_bytes(pieces_ahead)}.items():
         arena.reserve(name, size)
     size = round_up(arena.size, _PAGE)
-    return arena.at(recording.scratch(recording.threads * size)) | {"local_bytes": size}
+    return arena.at(recording.scratch(recording.threads * size)) | {
+        "local_bytes": size,
+        "pieces_ahead": pieces_ahead,
+    }
 
 
 def walk(

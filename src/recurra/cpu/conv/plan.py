@@ -13,6 +13,7 @@ from recurra.cpu.conv.patches import Blocking
 from recurra.cpu.conv.planar import Planar
 from recurra.cpu.conv.winograd.algorithm import Winograd, tile_sizes
 from recurra.cpu.conv.winograd.scheme import Scheme
+from recurra.cpu.matmul.ahead import PIECE
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.dots import Dot
@@ -25,8 +26,10 @@ Algorithm: TypeAlias = Direct | Planar | Winograd
 _WORTH_A_THREAD = 12_000  # cycles
 _LONGEST_RUN = 32  # lattices of a dilation that a patch takes together
 _WIDE = 64  # cells; a patch is at least this wide before it grows down
+_WORTH_TRYING = 4  # blockings
 _MOST_SHARES = 32  # of the weights' gradient
 _PARTIAL_SUM_BYTES = 16 << 20
+_SHARED_CACHE = 32 << 20
 
 
 def usual_cache() -> int:
@@ -148,6 +151,20 @@ def choose(
     return _choose(d, problem._replace(counts=tuple(map(_rounded, problem.counts))), setting, integers)
 
 
+def _fetching(blocking: Blocking, problem: Problem, setting: Setting) -> list[Blocking]:
+    """With and without fetching images ahead, which pays only if they come from main memory."""
+    c, cells = problem.channels, math.prod(map(math.prod, blocking.patch))
+    inputs = (c.outputs if c.is_lanewise else c.inputs) * math.prod(
+        [a.x.extra_points + 1 for a in problem.axes]
+    )
+    size = cells * (inputs + c.outputs * problem.phases / blocking.splits) * c.itemsize
+    whole = size * blocking.patches * c.groups
+    if size > setting.cache or whole < 2 * setting.cache:
+        return [blocking]
+    both = [blocking, blocking._replace(pieces_ahead=setting.cache // PIECE)]
+    return both[::-1] if whole > _SHARED_CACHE else both
+
+
 @functools.lru_cache(4096)
 def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> list[Blocking]:
     """Ways to cut up a forward pass, the likeliest to be quick first. They all give the same bits."""
@@ -165,7 +182,8 @@ def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads:
             tasks = max(useful * (8 if useful > 1 else 1), total / LONGEST_TASK)
             shares = min(patches, math.ceil(tasks / (c.groups * splits)))
             found.append((duration, Blocking(patch, patches, shares, splits, total)))
-    return [blocking for _, blocking in sorted(found)]
+    best, *others = [_fetching(blocking, problem, setting) for _, blocking in sorted(found)[:_WORTH_TRYING]]
+    return [*best, *(pair[0] for pair in others)]
 
 
 def gradient_blocking(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> Blocking:
@@ -179,4 +197,4 @@ def gradient_blocking(algorithm: Algorithm, problem: Problem, setting: Setting, 
     shares = 1 << max(1, most).bit_length() - 1
     useful = max(1, min(threads, int(total // _WORTH_A_THREAD)), total // (50 * LONGEST_TASK))
     splits = min(-(-c.outputs // algorithm.chunk(problem)), math.ceil(useful / (shares * c.groups)))
-    return Blocking(patch, patches, shares, splits, total)
+    return _fetching(Blocking(patch, patches, shares, splits, total), problem, setting)[0]

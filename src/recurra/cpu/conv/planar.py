@@ -18,8 +18,7 @@ from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
 from recurra.cpu.conv.patches import Blocking, Work, local_memory, shape_arguments
 from recurra.cpu.conv.weights import Weights, packing_cycles, panel_of
-from recurra.cpu.matmul.product import indexed_product
-from recurra.cpu.matmul.tile import tile_rows
+from recurra.cpu.matmul.product import indexed_product, indexed_rows
 from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import call, loop
@@ -66,7 +65,7 @@ class Planar(NamedTuple):
             [strip.pixel(a, steps - 1, lattices - 1) for a, (steps, lattices) in enumerate(patch)]
         )
         rows = min(c.outputs, c.width)
-        tiles = -(-rows // tile_rows(targets.current(), vectors))
+        tiles = -(-rows // indexed_rows(targets.current(), vectors))
         # Most of its vectors straddle two cache lines, and so count as two loads.
         step = max(rows * vectors, rows + tiles * (2 * vectors + 2)) / algorithm.FMAS_PER_CYCLE
         slabs = -(-c.inputs // inputs_in_a_slab(c))
@@ -88,7 +87,9 @@ class Planar(NamedTuple):
         rows, terms = _tables(c, problem.axes, problem.kernel, x_strip)
         plane, slab = x_strip.channel_size, inputs_in_a_slab(c)
         sizes = {"x": x_strip.size * c.itemsize, "y": min(c.outputs, c.width) * plane * c.itemsize}
-        arguments = local_memory(recording, sizes | {"staging": weights.staging_bytes(c, slab)})
+        arguments = local_memory(
+            recording, sizes | {"staging": weights.staging_bytes(c, slab)}, blocking.pieces_ahead
+        )
         arguments |= shape_arguments(problem) | x_strip.steps("x", 1)
         arguments |= {"chunk": c.width, "slab": slab, "plane": plane, "terms_per_input": len(terms) // slab}
         arguments |= {"rows": recording.constant(rows), "terms": recording.constant(terms)}
@@ -110,11 +111,14 @@ def _planar(signature: Signature, axes: int, itemsize: int, vectors: int) -> Non
             f"x.lattice.{axis}"
         )
     work.move("move_x", x, 0, work.inputs, work.inputs)
+    panel = lanes * target().panel_vectors
+    products = (work.inputs + slab - 1) // slab * ((pixels + (panel - 1)) // panel)
+    ahead = work.look_ahead(products * (work.end - work.first))
     for first, count in work.chunks():
         for channel in loop(0, work.inputs, slab):
             inputs = minimum(work.inputs - channel, slab)
             w = panel_of(work.arguments, staging, lanes * vectors, work.group, first, (channel, inputs))
             depth, planes = inputs * work.integer("terms_per_input"), x + channel * work.integer("plane")
-            for pixel in loop(0, pixels, lanes * target().panel_vectors):
-                call(product, count, depth, channel, w, planes + pixel, y + pixel, w, 0, *tables)
+            for pixel in loop(0, pixels, panel):
+                call(product, count, depth, channel, w, planes + pixel, y + pixel, w, 0, ahead, *tables)
         work.move("move_y", y, first, count, work.outputs)

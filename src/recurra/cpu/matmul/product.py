@@ -7,11 +7,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from recurra.cpu.matmul.ahead import Ahead
 from recurra.cpu.matmul.panels import DEPTH_BLOCK, header_rows
 from recurra.cpu.matmul.tile import Sums, paced_prefetch, tile, tile_rows
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, cases, loop, repeat_while, when
 from recurra.jit.dots import Dot
+from recurra.jit.targets import Target
 from recurra.jit.values import (
     F32,
     FLOATS,
@@ -115,7 +117,7 @@ _Row: TypeAlias = Callable[[Value, int], tuple[Pointer, Pointer]]  # from a tile
 
 
 class _Call:
-    """What both kernels take first. While they multiply, they fetch the bytes that will be read next."""
+    """What both kernels take first. They fetch the bytes that the next call reads, and some of a list."""
 
     def __init__(self, signature: Signature, dot: Dot, vectors: int) -> None:
         self.dot, self.vectors, element = dot, vectors, FLOATS[dot.sum_size]
@@ -123,18 +125,21 @@ class _Call:
         self.left, self.panel, self.result = (signature.pointer(element) for _ in range(3))
         self.width = target().lanes(dot.sum_size) * vectors
         following, size = signature.pointer(I8), signature.integer()
+        self._ahead = Ahead(signature.pointer(I64))
         step_bytes = self.width * dot.group * dot.right_size
         self._fetch = paced_prefetch(
             following, size, maximum(self.rows, 1), maximum(self.depth, 1), step_bytes
         )
 
-    def multiply(self, row_at: _Row, stretch: Stretch, adds: Value, unroll: int, is_lanewise: bool) -> None:
-        most = tile_rows(target(), self.vectors, self.dot.spare_registers(target()))
+    def multiply(
+        self, row_at: _Row, most: int, stretch: Stretch, adds: Value, unroll: int, is_lanewise: bool = False
+    ) -> None:
         for row, size in even_pieces(0, self.rows, most):
+            self._ahead.fetch_for(size)
             for height in cases(size, range(1, most + 1)):
                 product_tile(
                     self.dot, self.vectors, [row_at(row, r) for r in range(height)], stretch, adds,
-                    unroll if height >= most - 2 else 1, None if is_lanewise else self._fetch(row, height),
+                    unroll if height >= most - 2 else 1, self._fetch(row, height) if self.vectors > 1 else None,
                     is_lanewise,
                 )  # fmt: skip
 
@@ -145,12 +150,20 @@ def strided_product(signature: Signature, dot: Dot, vectors: int, left_stride: i
     result_stride = signature.integer()
 
     def row_at(first: Value, row: int) -> tuple[Pointer, Pointer]:
-        return call.left + first * left_stride + row * left_stride, call.result + (first + row) * result_stride
+        return call.left + first * left_stride + row * left_stride, call.result + (
+            first + row
+        ) * result_stride
 
     stretch = Stretch([call.panel], call.depth)
     if dot.is_integer:
         stretch = Stretch([call.panel + header_rows(dot) * call.width], call.depth, [call.panel])
-    call.multiply(row_at, stretch, call.adds, 1 if dot.is_integer else 4, False)  # unrolled, integers spill
+    most = tile_rows(target(), vectors, dot.spare_registers(target()))
+    call.multiply(row_at, most, stretch, call.adds, 1 if dot.is_integer else 4)  # unrolled, integers spill
+
+
+def indexed_rows(host: Target, vectors: int) -> int:
+    """In a tile. Each takes an address register, as do the tables and the prefetching."""
+    return min(tile_rows(host, vectors), 6 if vectors > 1 else 8)
 
 
 def indexed_product(signature: Signature, dot: Dot, vectors: int, is_lanewise: bool) -> None:
@@ -167,4 +180,5 @@ def indexed_product(signature: Signature, dot: Dot, vectors: int, is_lanewise: b
         return Stretch([call.panel], count, places=lambda k: (table[2 * k], table[2 * k + 1]))
 
     for start in loop(0, maximum(call.depth, 1), DEPTH_BLOCK):
-        call.multiply(row_at, from_step(start), call.adds | (start > 0), 1, is_lanewise)
+        adds = call.adds | (start > 0)
+        call.multiply(row_at, indexed_rows(target(), vectors), from_step(start), adds, 1, is_lanewise)

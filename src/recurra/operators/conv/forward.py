@@ -142,10 +142,12 @@ def convolve(
     else:
         found = weights.for_algorithm(algorithm, problem)
         recording.kept.append(weights)
-    blocking = plan.blockings(algorithm, problem, setting._replace(cache=cache_bytes()), recording.threads)[0]
+    blockings = plan.blockings(algorithm, problem, setting._replace(cache=cache_bytes()), recording.threads)
+    name = f"{d.weight_shape} on {x.layout.shape}: {algorithm}"
+    blocking = recording.choose(f"{name} {d.axes} {problem[3:]} {setting.is_live}", blockings)
     routine = algorithm.forward(recording, problem, blocking, source, result, found)
     walk(recording, problem, algorithm.tile, blocking, routine)
-    recording.notes.append(f"{d.weight_shape} on {x.layout.shape}: {algorithm}, {blocking}")
+    recording.notes.append(f"{name}, {blocking}")
 
 
 def compile_all(

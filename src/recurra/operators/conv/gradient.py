@@ -62,7 +62,7 @@ class WeightGradient:
         self._checks = Layout.dense([self._panels + tasks], c.dtype)
         squares = recording.output("checks", self._checks).address
         sums = Sums.of(recording, c, blocking, unpack, squares, squares + self._panels * c.itemsize)
-        routine = algorithm.gradient(recording, problem, blocking.patch, source, result, sums)
+        routine = algorithm.gradient(recording, problem, blocking, source, result, sums)
         walk(recording, problem, algorithm.tile, blocking, routine)
         sums.finish(recording)
         recording.notes.append(f"gradient of {d.weight_shape} on {x.shape}: {algorithm}, {blocking}")

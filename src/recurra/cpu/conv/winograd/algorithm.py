@@ -35,39 +35,42 @@ _UNEVENNESS, _GRADIENT_UNEVENNESS, _INTEGER_UNEVENNESS = 10, 16, 7
 BALANCE_ROW = 16  # each group's factors are padded to a multiple of this, the widest vector
 _MOST_POSITIONS = 576  # their vectors wait on the stack
 _MOST_PIECES = 4096
+_RELUCTANCE = {7: 1.08, 64: 1.05}  # by points: these must win clearly, as they cost accuracy or memory
+_MOST_HELD = 16 << 20  # bytes of V and M
+# By real points along an axis: the factor on the rounding error. At the most, that is about 2.5e-6 in float32.
+_ERROR_GROWTH, _MOST_ERROR_GROWTH = {4: 1.3, 6: 2.2, 7: 3.1, 8: 4.5}, 11
 
 
 def _sizes_along(cells: Cells, is_alone: bool) -> list[tuple[int, int]]:
-    """The F(m, r) worth costing. Eight real points are accurate enough only if no other axis is transformed."""
-    taps, sizes = cells.x.extra_rows + 1, []
-    for points in (4, 6, *(8,) * is_alone, *COMPLEX_SIZES[: 3 if is_alone else 1]):
-        longest = points // 2 + 1 if points in COMPLEX_SIZES else min(points - 1, 5)
-        r = -(-taps // -(-taps // longest))  # a long kernel goes in even segments
-        if r > (3 if points in COMPLEX_SIZES else 1) and (taps <= 2 * r or points > 8):
+    """The F(m, r) worth costing. A long kernel goes in even segments."""
+    taps, sizes = cells.x.extra_rows + 1, [(1, 1)]
+    for points in (4, 6, 8, *COMPLEX_SIZES) if is_alone else (4, 6, 7, COMPLEX_SIZES[0]):
+        is_complex = points in COMPLEX_SIZES
+        r = -(-taps // -(-taps // (points // 2 + 1 if is_complex else min(points - 1, 5))))
+        if r > 3 if is_complex else 1 < r < points and taps <= 2 * r:
             sizes.append((points - r + 1, r))
     return sizes
 
 
 def tile_sizes(axes: Sequence[Cells]) -> Iterator[tuple[tuple[int, int], ...]]:
-    """Axes with the same taps get the same transform, but for a volume's depth."""
-    long = [axis for axis, cells in enumerate(axes) if cells.x.extra_rows]
-    options = [[*_sizes_along(cells, len(long) == 1), (1, 1)] for cells in axes]
-    for sizes in itertools.product(*options):
-        is_uneven = (
-            len(axes) > 2 and axes[-1].x.extra_rows == axes[-2].x.extra_rows and sizes[-1] != sizes[-2]
-        )
-        if not is_uneven and any(m > 1 for m, _ in sizes):
+    """Those that are accurate enough. If an image's two sides have the same taps, they get one transform."""
+    is_alone = sum(cells.x.extra_rows > 0 for cells in axes) == 1
+    is_square = len(axes) > 2 and axes[-1].x.extra_rows == axes[-2].x.extra_rows
+    for sizes in itertools.product(*(_sizes_along(cells, is_alone) for cells in axes)):
+        error = math.prod(_ERROR_GROWTH.get(m + r - 1, 1) for m, r in sizes)
+        if max(sizes) > (1, 1) and error <= _MOST_ERROR_GROWTH and (not is_square or sizes[-1] == sizes[-2]):
             yield sizes
 
 
 def _operations(programs: Sequence[Program]) -> float:
-    """The cycles to transform one vector's box."""
+    """The cycles to transform one vector's box, whose stores all miss the nearest cache."""
     sides, total = [program.inputs for program in programs], 0.0
     loads = math.prod(sides)
     for axis, program in enumerate(programs):
         total += math.prod(sides) / sides[axis] * program.operations
         sides[axis] = len(program.outputs)
-    return total / 3 + (loads + math.prod(sides)) * 0.9
+    spills = 1.4 if max(loads, math.prod(sides)) > 64 else 1
+    return (total / 4 + loads + 3 * math.prod(sides)) * spills
 
 
 @functools.cache
@@ -98,7 +101,7 @@ class Winograd(NamedTuple):
         if scheme.positions > _MOST_POSITIONS or products.piece_count > _MOST_PIECES:
             return "its tiles would be too large"
         is_plain = products.piece_count == products.phases == 1 and scheme.positions % ROUNDED_TOGETHER == 0
-        if scheme.dot.is_integer and (not is_plain or 8 in scheme.window or scheme.positions > 96):
+        if scheme.dot.is_integer and (not is_plain or {7, 8} & {*scheme.window} or scheme.positions > 96):
             return "integers would be too coarse for it"
         return None
 
@@ -109,7 +112,9 @@ class Winograd(NamedTuple):
         rows = tile_rows(targets.current(), self.scheme.vectors)
         p = self.products(problem)
         tile_bytes = self.scheme.positions * (p.slabs * p.v_row + p.chunk) * p.channels.itemsize
-        return [n * rows for n in (16, 8, 4, 2) if n == 2 or n * rows * tile_bytes <= 4 * setting.cache]
+        # Larger weights come from further away for each patch, so they repay a larger one.
+        most = max(2 * setting.cache, min(p.u_bytes / p.channels.groups / 2, _MOST_HELD))
+        return [n * rows for n in (16, 8, 4, 2) if n == 2 or n * rows * tile_bytes <= most]
 
     def cost(self, problem: Problem, patch: PatchSize, patches: int, setting: Setting) -> Cost:
         c, scheme, p = problem.channels, self.scheme, self.products(problem)
@@ -120,17 +125,19 @@ class Winograd(NamedTuple):
             1.4 * move_cycles(p.footprints, patch, p.inputs_read, c.lanes, planar) * c.inputs / p.inputs_read
         )
         inputs += tiles * (c.input_vectors * p.piece_count * for_inputs + 2 * math.prod(scheme.window) + 50)
-        steps, vectors = p.depth + 5.0 * p.slabs, c.panels * c.vectors * p.phases
+        steps, vectors = p.depth + 2.0 * p.slabs, c.panels * c.vectors * p.phases
         if scheme.dot.is_integer:
             inputs += tiles * positions * (3 * c.input_vectors + 12 * p.slabs)
             steps = 1.1 * scheme.dot.steps(p.depth) * (1 + scheme.dot.spare_registers(targets.current()) / 2)
             steps += 8 * p.slabs
         rows = max(tiles, 8 / c.vectors) * (1.25 if c.vectors == 1 else 1)
-        products = vectors * positions * (rows * steps / algorithm.FMAS_PER_CYCLE + 60 * p.slabs / c.vectors)
+        products = (
+            vectors * positions * (rows * max(steps / algorithm.FMAS_PER_CYCLE, 4) + 60 * p.slabs / c.vectors)
+        )
         size, once = p.u_bytes / c.groups, packing_cycles(c) * (setting.is_live or setting.is_gradient)
         held = positions * tiles * (p.slabs * p.v_row + p.chunk) * c.itemsize
         if scheme.on_the_fly:
-            products += vectors * p.depth * for_weights * 1.3
+            products += vectors * p.depth * for_weights
             size, held = c.packed_bytes / c.groups, held + p.u_slab * c.itemsize
             once *= 1 if setting.is_gradient else patches
         elif setting.is_live:
@@ -141,21 +148,29 @@ class Winograd(NamedTuple):
             overlapped(products, reading) + spilled / algorithm.SHARED_RATE + vectors * tiles * for_outputs
         )
         y, planar = [cells.y for cells in problem.axes], (problem.y_is_planar, False)
-        return Cost(inputs, outputs + move_cycles(y, patch, p.chunk, c.lanes, planar) * p.chunks, once)
+        outputs += move_cycles(y, patch, p.chunk, c.lanes, planar) * p.chunks
+        return Cost(inputs, outputs * _RELUCTANCE.get(max(scheme.window), 1), once)
 
     def _arguments(
-        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, y: Image
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image
     ) -> Named:
-        places, dtype = places_of(self.products(problem), problem.kernel, patch), problem.channels.dtype
+        places, dtype = (
+            places_of(self.products(problem), problem.kernel, blocking.patch),
+            problem.channels.dtype,
+        )
         recording.kept.append(places.tables)
-        arguments = places.arguments | shape_arguments(problem) | local_memory(recording, places.sizes)
+        arguments = (
+            places.arguments
+            | shape_arguments(problem)
+            | local_memory(recording, places.sizes, blocking.pieces_ahead)
+        )
         return {**arguments, "move_x": x.move(places.x, dtype), "move_y": y.move(places.y, dtype)}
 
     def forward(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
     ) -> Routine:
         c, scheme, products = problem.channels, self.scheme, self.products(problem)
-        arguments = dict(self._arguments(recording, problem, blocking.patch, x, y))
+        arguments = dict(self._arguments(recording, problem, blocking, x, y))
         if scheme.on_the_fly:
             arguments["transform"] = slabs.transformer(recording, products, problem, weights)
         elif weights.slabs:
@@ -163,8 +178,8 @@ class Winograd(NamedTuple):
         else:
             arguments["slabs.address"] = u = recording.scratch(products.u_bytes)
             slabs.transform_all(recording, products, problem, weights, u)
-        alone = tuple([(side, 1) for side in self.tile])
-        arguments["redo"] = Direct((1,) * len(alone)).routine(recording, problem, alone, x, y, weights)
+        alone = Blocking(tuple([(side, 1) for side in self.tile]), 1, 1, 1, 0)
+        arguments["redo"] = Direct((1,) * len(self.tile)).routine(recording, problem, alone, x, y, weights)
         unevenness = _GRADIENT_UNEVENNESS if self.is_adjoint else _UNEVENNESS
         arguments["unevenness"] = _INTEGER_UNEVENNESS if scheme.dot.is_integer else unevenness
         arguments["product"] = kernel(strided_product, scheme.dot, c.vectors, products.v_row).address
@@ -172,10 +187,10 @@ class Winograd(NamedTuple):
         return Routine(kernel(kernels.forward, scheme), arguments)
 
     def gradient(
-        self, recording: Recording, problem: Problem, patch: PatchSize, x: Image, dy: Image, sums: Sums
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, dy: Image, sums: Sums
     ) -> Routine:
         c, products = problem.channels, self.products(problem)
-        tiles = math.prod(map(math.prod, patch)) // math.prod(self.tile)
+        tiles = math.prod(map(math.prod, blocking.patch)) // math.prod(self.tile)
         tables = {
             "rows": recording.constant(np.arange(products.slab, dtype=np.int64)[:, None] * (1, c.width)),
             "steps": recording.constant(
@@ -183,5 +198,5 @@ class Winograd(NamedTuple):
             ),
             "product": kernel(indexed_product, c.dot, c.vectors, False).address,
         }
-        arguments = {**self._arguments(recording, problem, patch, x, dy), **sums.arguments(), **tables}
+        arguments = {**self._arguments(recording, problem, blocking, x, dy), **sums.arguments(), **tables}
         return Routine(kernel(kernels.gradient, self.scheme), arguments)

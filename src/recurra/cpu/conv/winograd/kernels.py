@@ -12,7 +12,7 @@ from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import I8, Pointer, Value, constant, fma, minimum
 
 
-def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value) -> None:
+def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value, images: Pointer) -> None:
     """M = V U, for one phase of a chunk of outputs."""
     work, scheme, width = tiles.work, tiles.scheme, tiles.width
     names = ("chunk", "v_position", "m_position", "u_panel", "u_position")
@@ -38,7 +38,7 @@ def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value) -> None:
                     (v + v_position, v_position) if scheme.on_the_fly else (panel + u_panel, u_panel)
                 )
                 steps, ahead = scheme.dot.steps(size), (following, amount * scheme.dot.sum_size)
-                call(product, tiles.count, steps, slab, v, panel, m, *ahead, chunk)
+                call(product, tiles.count, steps, slab, v, panel, m, *ahead, images, chunk)
 
 
 def _between_m_and_y(tiles: Tiles, count: Value, phase: Value, exposure: Variable | None = None) -> None:
@@ -77,9 +77,10 @@ def forward(signature: Signature, scheme: Scheme) -> None:
     tiles = Tiles(signature, scheme)
     work = tiles.work
     tiles.transform_inputs()
+    images = work.look_ahead(tiles.count * work.integer("slabs") * tiles.products_of_a_slab())
     for first, count in work.chunks():
         for phase in loop(work.integer("phase_count")):
-            _multiply(tiles, first, count, phase)
+            _multiply(tiles, first, count, phase, images)
             _between_m_and_y(tiles, count, phase)
         work.move("move_y", tiles.strip, first, count, work.outputs)
     redo_uneven(tiles)
@@ -116,6 +117,7 @@ def gradient(signature: Signature, scheme: Scheme) -> None:
     v_position, m_position, u_position = map(work.integer, ("v_position", "m_position", "u_position"))
     product, tables = work.arguments.pointer("product", I8), (tiles.table("rows"), tiles.table("steps"))
     tiles.transform_inputs()
+    images = work.look_ahead(work.integer("depth") * tiles.products_of_a_slab(), reads_y=True)
     for index, tile in tiles.each():
         tiles.local("windows")[index] = tiles.energy(tile)
     for first, count in work.chunks():
@@ -128,7 +130,7 @@ def gradient(signature: Signature, scheme: Scheme) -> None:
                         v = tiles.v + (slab * work.integer("v_slab") + position * v_position)
                         m, du = tiles.m + position * m_position, tiles.local("u") + position * u_position
                         ahead = v + v_position, v_position * scheme.dot.sum_size
-                        call(product, size, tiles.count, 0, v, m, du, *ahead, *tables)
+                        call(product, size, tiles.count, 0, v, m, du, *ahead, images, *tables)
                     for run in runs_of_depth(work.arguments, scheme, tiles.lanes, phase, slab):
                         _add_to_weights(tiles, run, sums)
     total = work.arguments.pointer("exposure", tiles.element) + work.task

@@ -116,7 +116,11 @@ class Products:
     def v_row(self) -> int:
         """Integers have a line more, for their scale."""
         dot, c = self.scheme.dot, self.channels
-        return c.odd_lines(dot.steps(self.slab) + LINE // c.itemsize) if dot.is_integer else padded_stride(self.slab, c.itemsize)
+        return (
+            c.odd_lines(dot.steps(self.slab) + LINE // c.itemsize)
+            if dot.is_integer
+            else padded_stride(self.slab, c.itemsize)
+        )
 
     @property
     def u_panel(self) -> int:

@@ -121,6 +121,9 @@ class Tiles:
         for number in loop(self.work.integer("slabs")):
             yield number, number * slab, minimum(self.work.integer("depth") - number * slab, slab)
 
+    def products_of_a_slab(self) -> Value:
+        return self.work.panels(self.width) * self.work.integer("phase_count") * self.scheme.positions
+
     def transform_inputs(self) -> None:
         """Fill V, and `energies` with each pixel's sum of squares."""
         work, lanes = self.work, self.lanes
