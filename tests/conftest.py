@@ -14,7 +14,6 @@ from recurra.cpu.conv import plan as conv_plan
 from recurra.cpu.rnn.stack import _stacks
 from recurra.jit import targets
 from recurra.numpy import call, conv_backward, dropout
-from recurra.operators.oldconv import conv_gradient, convolution
 from recurra.operators.rnn.prepared import _prepare
 from recurra.runtime import machine
 from recurra.torch import cpu
@@ -41,12 +40,10 @@ def _forget_jobs():
         call._call,
         cpu._prepared,
         dropout._prepared,
-        convolution._prepared,
         conv_backward._calls,
         conv_plan._choose,
         conv_plan._variants,
         conv_plan.blockings,
-        conv_gradient._prepared,
     ):
         cache.cache_clear()
 

@@ -6,8 +6,7 @@ import mmap
 
 import numpy as np
 
-from recurra.operators.oldconv import conv_shortcut
-from recurra.runtime import job, memory
+from recurra.runtime import memory
 from recurra.runtime.call import PreparedCall
 from recurra.runtime.recording import Recording
 
@@ -42,25 +41,7 @@ def _bytes_at(address, size):
 
 def install(monkeypatch):
     """Give jobs guarded copies of their arrays, and guarded scratch."""
-    bind, run, pending = job.Job.bind, job.Job.run, {}
     run_call = PreparedCall.run
-
-    def guarded_bind(self, numbers, arrays):
-        copies = {name: guarded(array) for name, array in arrays.items()}
-        slots = bind(self, numbers, copies)
-        pending[slots] = arrays, copies
-        return slots
-
-    def guarded_run(self, team, slots, workspace=None):
-        arrays, copies = pending.get(slots, ({}, {}))
-        for name, array in arrays.items():
-            copies[name][...] = array
-        run(self, team, slots, workspace)
-        if workspace is None:  # only a stream runs the same slots again, and mappings are limited
-            pending.pop(slots, None)
-        for name, array in arrays.items():
-            if array.flags.writeable:
-                array[...] = copies[name]
 
     def guarded_call(self, *values):
         """An array that is given twice is still one array."""
@@ -87,9 +68,6 @@ def install(monkeypatch):
         self.size, self._owner = size, guarded_bytes(memory.round_up(size, 8))
         self.address = self._owner.ctypes.data
 
-    monkeypatch.setattr(conv_shortcut.Shortcuts, "get", lambda *_: None)
-    monkeypatch.setattr(job.Job, "bind", guarded_bind)
-    monkeypatch.setattr(job.Job, "run", guarded_run)
     monkeypatch.setattr(PreparedCall, "run", guarded_call)
     monkeypatch.setattr(Recording, "scratch", guarded_scratch)
     monkeypatch.setattr(memory.Block, "__init__", guarded_block)

@@ -91,7 +91,7 @@ class ConvDescriptor:
         groups: int = 1, transposed: bool = False, output_padding: Any = 0, padding_mode: str = "zeros",
         tile: int | str = "auto", allow_tf32: bool = False,
     ) -> "ConvDescriptor":  # fmt: skip
-        """The weight is [outputs, inputs / groups, *taps] or, if transposed, [inputs, outputs / groups, *taps]."""
+        """The weight is [outputs, inputs / groups, *taps]. If transposed, the two swap places."""
         if (rank := len(weight_shape) - 2) not in SIDE_NAMES:
             raise ValueError(f"weight has shape {tuple(weight_shape)}; expected 3, 4 or 5 axes")
         names = ("input", "output") if transposed else ("output", "input")

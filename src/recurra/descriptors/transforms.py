@@ -36,7 +36,7 @@ def transforms(m: int, r: int) -> Transforms:
         return _complex_transforms(size, m, r)
     pairs, has_zero = [Fraction(point) for point in REAL_POINTS[size]], size % 2 == 0
     points = [Fraction(0)] * has_zero + [sign * point for point in pairs for sign in (1, -1)]
-    divisors = [math.prod(point - other for other in points if other != point) for point in points]
+    divisors = [Fraction(math.prod(point - other for other in points if other != point)) for point in points]
     draft, rows = Draft(size), []
 
     def lagrange(point: Fraction | None, sign: int = 1, shift: int = 0) -> Name:
@@ -51,7 +51,7 @@ def transforms(m: int, r: int) -> Transforms:
         shifted, common = lagrange(point, shift=1), lagrange(point)
         rows += [draft.sum((1, shifted), (sign * point, common)) for sign in (1, -1)]
     return Transforms(
-        _at_real_points(r, points, [1 / Fraction(divisor) for divisor in divisors]),
+        _at_real_points(r, points, [1 / divisor for divisor in divisors]),
         draft.finish([*rows, lagrange(None)]),
         _at_real_points(m, points, [Fraction(1)] * len(points)).transposed,
     )

@@ -98,7 +98,7 @@ class ConvTranspose2d(_Transposed):
     >>> ConvTranspose2d(np.ones((3, 8, 2, 2), np.float32), stride=2)(np.ones((3, 5, 6))).shape
     (8, 10, 12)
 
-    `weight` is [inputs, outputs / groups, height, width]. Arguments and errors are those of `ConvTranspose1d`.
+    `weight` is [inputs, outputs / groups, height, width]. The rest is as for `ConvTranspose1d`.
     """
 
     LAYOUTS = ("nchw", "nhwc")
@@ -111,7 +111,7 @@ class ConvTranspose3d(_Transposed):
     >>> ConvTranspose3d(np.ones((3, 8, 2, 2, 2), np.float32), stride=2)(np.ones((3, 4, 5, 6))).shape
     (8, 8, 10, 12)
 
-    `weight` is [inputs, outputs / groups, *sides]. Arguments and errors are those of `ConvTranspose1d`.
+    `weight` is [inputs, outputs / groups, *sides]. The rest is as for `ConvTranspose1d`.
     """
 
     LAYOUTS = ("ncdhw", "ndhwc")

@@ -123,7 +123,7 @@ class Convolution:
         self, recording: Recording, d: ConvDescriptor, x_shape: tuple[int, ...], takes_bytes: bool,
         residual_shape: tuple[int, ...] | None, activates: bool = True,
     ) -> tuple[Buffer, Buffer, Fused, Fused]:  # fmt: skip
-        """Check the shapes, and declare the slots: x, y, the residual and the scale. Gives x, y, before, after."""
+        """x, y, and the work before and after. It declares the slots: x, y, the residual and the scale."""
         x = recording.input(
             "x", self._layout("x", x_shape, "uint8" if takes_bytes else d.dtype, d.groups * d.inputs)
         )
@@ -154,6 +154,22 @@ class Convolution:
         before = Fused((VALUE * operand(0)).node, (scale,)) if takes_bytes else NOTHING
         return x, y, before, Fused(value.node, tuple(operands))
 
+    def _prepare(
+        self, d: ConvDescriptor, x_shape: tuple[int, ...], residual_shape: tuple[int, ...] | None,
+        takes_bytes: bool, trains: bool, threads: int,
+    ) -> _Prepared:  # fmt: skip
+        weight, packed, y_shapes = self._weight, None if trains else self._packed, []
+
+        def record(recording: Recording) -> None:
+            x, y, before, after = self._operands(
+                recording, d, x_shape, takes_bytes, residual_shape, not trains
+            )
+            live = Buffer(recording.constant(weight), Layout.dense(d.weight_shape, d.dtype))
+            convolve(recording, d, x, y, packed or live, before, after)
+            y_shapes.append(self._as_given(y.layout.shape, len(x_shape) == self._rank + 2))
+
+        return _Prepared(prepare(record, threads), y_shapes[0])
+
     def _run(
         self,
         d: ConvDescriptor | None,
@@ -162,23 +178,16 @@ class Convolution:
         scale: Array | None = None,
         trains: bool = False,
     ) -> Array:
-        """`d` may stand in for the layer's descriptor. In training, products are floats and nothing is activated."""
+        """`d` may stand in for the descriptor. Training has float products, and no activation."""
         dtype, threads = self._dtype, get_num_threads()
         if not arrays.is_plain(x, x_type := dtype if scale is None else _BYTES):
             x = np.ascontiguousarray(arrays.floats("x", x, x_type))
         if residual is not None and not arrays.is_plain(residual, dtype):
             residual = np.ascontiguousarray(arrays.floats("residual", residual, dtype))
         residual_shape = None if residual is None else residual.shape
-        signature = d, x.shape, residual_shape, scale is None, trains, threads
+        signature = d, x.shape, residual_shape, scale is not None, trains, threads
         if (prepared := self._prepared.get(signature)) is None:
-            recording, d = Recording(threads), d or self.descriptor
-            source, result, *fused = self._operands(
-                recording, d, x.shape, scale is not None, residual_shape, not trains
-            )
-            weights = Buffer(recording.constant(self._weight), Layout.dense(d.weight_shape, d.dtype))
-            convolve(recording, d, source, result, weights if trains else self._packed, *fused)
-            y_shape = self._as_given(result.layout.shape, x.ndim == self._rank + 2)
-            prepared = self._prepared.keep(signature, _Prepared(PreparedCall(recording), y_shape))
+            prepared = self._prepared.keep(signature, self._prepare(d or self.descriptor, *signature[1:]))
         y = aligned_empty(prepared.y_shape, dtype)
         prepared.call.run(
             address(x),
@@ -258,7 +267,8 @@ class Convolution:
     def from_stored(cls, fields: dict[str, Any], tensors: dict[str, Array]) -> Self:
         """The layer from what `save` wrote. `recurra.load` calls this."""
         layer = cls.__new__(cls)
-        Convolution.__init__(layer, **{"bias": None, **tensors}, **fields)
+        arguments: dict[str, Any] = {"bias": None, **tensors}
+        Convolution.__init__(layer, **arguments, **fields)
         return layer
 
     def save(self, path: str | os.PathLike[str]) -> None:

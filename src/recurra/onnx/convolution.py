@@ -24,8 +24,9 @@ from recurra.onnx.steps import (
     Step,
     Values,
 )
-from recurra.operators.oldconv.descriptor import MAX_KERNEL
 from recurra.runtime.memory import Array, lease_array
+
+MAX_KERNEL = 31
 
 
 def _padding(attributes: Mapping[str, Any], kernel: list[int]) -> list[tuple[int, int]]:

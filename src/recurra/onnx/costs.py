@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from recurra.jit import targets
 from recurra.onnx.layers import QUANTIZED
-from recurra.operators.oldconv.descriptor import TILES
 from recurra.runtime.memory import round_up
+
+TILES = {(3, 3): (4, 2), (5, 5): (2,)}
 
 RAGGED = 40e-6  # sorting the rows, in NumPy
 NECESSARY = 1e3  # more than any hand-over costs

@@ -68,6 +68,7 @@ def move_cycles(
         runs *= length * (1 if points == footprint.step else rows)
         length = rows * points if points == footprint.step else points
     pixel_vectors, channel_vectors = -(-length // lanes), -(-channels // lanes)
+    each: float
     if planar[0] != planar[1]:
         each = pixel_vectors * channel_vectors * lanes * (4 if min(length, channels) >= lanes else 6)
     else:

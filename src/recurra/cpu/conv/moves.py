@@ -71,7 +71,7 @@ class Image(NamedTuple):
         layouts = tuple([buffer.layout for buffer in buffers])
         form, arguments = _describe(layouts, self.fused.node, self.padding_mode, strip.is_planar, sum_type)
         addresses = {f"array.{index}": buffer.address for index, buffer in enumerate(buffers)}
-        return Routine(kernel(_move, form), _strip_arguments(strip) | arguments | addresses)
+        return Routine(kernel(_move, form), {**_strip_arguments(strip), **arguments, **addresses})
 
 
 @functools.lru_cache(256)

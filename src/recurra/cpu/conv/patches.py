@@ -178,7 +178,7 @@ def walk(
 ) -> None:
     """Record the tasks that run `routine`, which has the `shape_arguments` and a "chunk"."""
     arguments: Named = {"routine": routine, **routine.arguments, **blocking._asdict()}
-    ranges = {}
+    ranges: dict[str, int] = {}
     for axis, (sizes, totals) in enumerate(zip(blocking.patch, problem.extents(tile), strict=True)):
         for name, size, total in zip((f"steps.{axis}", f"lattices.{axis}"), sizes, totals, strict=True):
             ranges |= {f"{name}.size": size, f"{name}.total": total, f"{name}.count": -(-total // size)}

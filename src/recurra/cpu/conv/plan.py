@@ -46,9 +46,11 @@ def _variants(
     dots = [dot for dtype in integers if (dot := Dot.of(dtype, targets.current()))]
     # A quantised layer with tile=2 has asked for int8 products.
     asked_for = [dot for dot in dots if dot.right == "int8" and d.tile == 2]
-    asked = tuple((1, 1) if axis == 0 else (d.tile, d.kernel[0]) for axis in range(len(axes)))
     is_tiny = math.prod(sum(map(len, cells.reads)) for cells in axes) < c.taps  # some taps meet only padding
-    for sizes in [] if d.tile == "direct" or is_tiny else tile_sizes(axes) if d.tile == "auto" else [asked]:
+    options = [] if d.tile == "direct" or is_tiny else list(tile_sizes(axes))
+    if isinstance(d.tile, int):
+        options = [((1, 1), *[(d.tile, taps) for taps in d.kernel])]
+    for sizes in options:
         schemes = [
             Scheme(sizes, c.dot, c.vectors, on_the_fly) for on_the_fly in (False, True) if not asked_for
         ]
@@ -80,7 +82,7 @@ def _evenly(total: int, wanted: float) -> int:
 
 def _patch(problem: Problem, tile: Sequence[int], extents: PatchSize, tiles: float) -> PatchSize:
     """About `tiles` of them. Memory is quick in long runs, so the last axis fills first."""
-    patch = []
+    patch: list[tuple[int, int]] = []
     # Rows that a kernel's height makes a patch read again should be few beside its own.
     wanted = [
         min(steps // side, -(-3 * cells.x.extra_rows // (2 * side))) or 1
@@ -102,7 +104,7 @@ def _options(
 ) -> Iterator[tuple[PatchSize, int, float, Cost]]:
     """(patch, how many there are, how many whole ones they amount to, the cost of a whole one)."""
     extents, seen = problem.extents(algorithm.tile), set()
-    cells, wanted = math.prod(map(math.prod, extents)), [*algorithm.patch_tiles(problem, setting)]
+    cells, wanted = math.prod(map(math.prod, extents)), [*map(float, algorithm.patch_tiles(problem, setting))]
     tiles = cells / math.prod(algorithm.tile)
     if threads > 1:  # also those that come out even among the threads
         wanted += [

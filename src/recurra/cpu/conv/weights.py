@@ -85,7 +85,7 @@ def _move_panel(
     # How many blocks there are, and their strides in the array and the panel; then a block's own shape.
     by_tap, by_input = (taps, tap_stride, width), (inputs, input_stride, taps * width)
     (blocks, array_stride, panel_stride), lines, line_stride, length, stride = {
-        "both": ((integer(1), 0, 0), outputs, output_stride, inputs * taps, width),
+        "both": ((integer(1), integer(0), integer(0)), outputs, output_stride, inputs * taps, width),
         "taps": (by_input, outputs, output_stride, taps, width),
         "inputs": (by_tap, outputs, output_stride, inputs, taps * width),
         "outputs": (by_tap, inputs, input_stride, outputs, taps * width),

@@ -1,8 +1,9 @@
 """The large products of a backward pass, over many tokens at once. Their sums have a fixed order."""
 
 from recurra.cpu.matmul import narrowing
-from recurra.cpu.matmul.multiply import Rows, even_pieces, multiply_by
+from recurra.cpu.matmul.multiply import Rows, multiply_by
 from recurra.cpu.matmul.panels import Panels
+from recurra.cpu.matmul.product import even_pieces
 from recurra.cpu.matmul.tile import Sums, tile, tile_rows
 from recurra.cpu.tokens import Span, Tokens, over_tokens, share_of_tokens, span_of_tokens, token_row
 from recurra.jit import targets

@@ -4,8 +4,9 @@ Each result is a dot product along a row of the matrix, so vectors run along the
 the matrix's rows already lie as a panel's do.
 """
 
-from recurra.cpu.matmul.multiply import Rows, even_pieces
+from recurra.cpu.matmul.multiply import Rows
 from recurra.cpu.matmul.panels import Panels
+from recurra.cpu.matmul.product import even_pieces
 from recurra.cpu.matmul.tile import Sums, tile
 from recurra.jit.compiler import Kernel, Signature, kernel
 from recurra.jit.control import Variable, cases, loop, when, whole_or_part

@@ -74,8 +74,8 @@ class WeightGradient:
 
     @functools.cached_property
     def _directly(self) -> "WeightGradient":
-        d, *others = self._arguments
-        return WeightGradient(dataclasses.replace(d, tile="direct"), *others)
+        d = self._arguments[0]
+        return WeightGradient(dataclasses.replace(d, tile="direct"), *self._arguments[1:])
 
     def run(self, x: int, dy: int, dw: int) -> None:
         """Takes their addresses."""

@@ -31,7 +31,8 @@ class PackedWeights:
         self.descriptor, self.channels, self._quantised = d, Channels.of(d), quantised
         self._packed = Block(self.channels.packed_bytes)
         self._slabs: dict[object, Block] = {}
-        self._move(np.require(weight, None if weight.dtype.name == d.dtype else d.sum_type, "CA"), False)
+        dtype = weight.dtype.name if weight.dtype.name == d.dtype else d.sum_type
+        self._move(np.require(weight, dtype, ("C", "A")), unpacks=False)
 
     def _move(self, weight: Array, unpacks: bool) -> None:
         c, recording = self.channels, Recording(get_num_threads())

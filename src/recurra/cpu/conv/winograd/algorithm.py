@@ -37,7 +37,7 @@ _MOST_POSITIONS = 576  # their vectors wait on the stack
 _MOST_PIECES = 4096
 _RELUCTANCE = {7: 1.08, 64: 1.05}  # by points: these must win clearly, as they cost accuracy or memory
 _MOST_HELD = 16 << 20  # bytes of V and M
-# By real points along an axis: the factor on the rounding error. At the most, that is about 2.5e-6 in float32.
+# By real points along an axis: the factor on the rounding error. The most gives 2.5e-6 in float32.
 _ERROR_GROWTH, _MOST_ERROR_GROWTH = {4: 1.3, 6: 2.2, 7: 3.1, 8: 4.5}, 11
 
 

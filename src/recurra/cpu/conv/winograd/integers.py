@@ -60,8 +60,9 @@ class Balanced:
 def fill(u: Array, products: Products, problem: Problem, weights: Quantised | Balanced) -> None:
     """`u` is the `products.u_bytes` of all slabs."""
     c, scheme, taps = products.channels, products.scheme, products.taps(problem.kernel).ravel()
-    g = functools.reduce(
-        np.kron, [np.array(each.matrix(), np.float64) for each in scheme.programs("weights")]
+    g: Array = functools.reduce(
+        lambda a, b: np.kron(a, b),
+        [np.array(each.matrix(), np.float64) for each in scheme.programs("weights")],
     )
     matrix = np.einsum("pj,jt->pt", g, taps[:, None] == np.arange(c.taps))
     corners = itertools.product(

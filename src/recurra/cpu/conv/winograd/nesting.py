@@ -15,7 +15,7 @@ Place: TypeAlias = tuple[Index, ...]
 
 
 def run(program: Program, inputs: Sequence[Value]) -> list[Value]:
-    """A sum's first factor is put off, and rides on later sums, so that nearly every step is one operation."""
+    """A sum's first factor is put off, and rides on later sums, so that most steps are one operation."""
     values: list[tuple[Any, Value]] = [(1, value) for value in inputs]
     for terms in program.sums:
         scaled = [(factor * values[name][0], values[name][1]) for factor, name in terms]
@@ -31,7 +31,7 @@ def run(program: Program, inputs: Sequence[Value]) -> list[Value]:
     return [value if scale == 1 else value * float(scale) for scale, value in outputs]
 
 
-def _places(sides: Sequence[int]) -> list[tuple[int, ...]]:
+def places(sides: Sequence[int]) -> list[tuple[int, ...]]:
     return list(itertools.product(*map(range, sides)))
 
 
@@ -61,7 +61,7 @@ def transform(
     elif math.prod(largest) <= _UNROLLED:
         lines = {
             place: run(first, [load((index, *place)) for index in range(first.inputs)])
-            for place in _places(rest_sides)
+            for place in places(rest_sides)
         }
         for row in range(len(first.outputs)):
             transform(rest, lambda p: lines[p][row], lambda p, v: store((row, *p), v), element, lanes)  # type: ignore[index]  # noqa: B023
@@ -85,5 +85,5 @@ def transform(
             )  # fmt: skip
 
         first_axis(())
-        for index in loop(len(first.outputs)):
-            other_axes(index)
+        for plane in loop(len(first.outputs)):
+            other_axes(plane)

@@ -146,7 +146,7 @@ class Products:
     @functools.cache  # noqa: B019  # so are the instances
     def taps(self, kernel_sides: tuple[int, ...]) -> Array:
         """[phase][piece][place in the piece]: the number of the kernel's tap there, or -1."""
-        found = np.zeros((1, 1, 1), np.int64)
+        found: Array = np.zeros((1, 1, 1), np.int64)
         for cells, starts, (_, r), side in zip(
             self.axes, self.pieces, self.scheme.sizes, kernel_sides, strict=True
         ):

@@ -1,6 +1,5 @@
 """U = G w: from packed weights to slabs, one panel at a time."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from recurra.cpu.conv.geometry import Problem
 from recurra.cpu.conv.patches import local_memory
 from recurra.cpu.conv.weights import Weights, panel_of
-from recurra.cpu.conv.winograd.nesting import Place, dense_strides, offset, transform
+from recurra.cpu.conv.winograd.nesting import Place, dense_strides, offset, places, transform
 from recurra.cpu.conv.winograd.scheme import Products, Scheme
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import local_array, loop, when
@@ -40,15 +39,14 @@ def runs_of_depth(
     for row in loop(0, size, lanes):
         first, piece = (start + row) // lanes // pieces * lanes, (start + row) // lanes % pieces
         taps = arguments.pointer("taps", I64) + (phase * pieces + piece) * math.prod(sides)
-        # Those that can be are read ahead of the loops, since LLVM cannot tell that no store changes them.
-        known = dict(
-            zip(itertools.product(*map(range, sides)), map(taps.__getitem__, range(math.prod(sides))))
-        )  # noqa: B905
-        yield Run(
-            row, minimum(size - row, lanes), first, minimum(arguments.integer("inputs") - first, lanes),
-            row.equals(0) | piece.equals(0),
-            lambda place: known[place] if place in known else taps[offset(place, dense_strides(sides))],  # type: ignore[index]  # noqa: B023
-        )  # fmt: skip
+        # They are read ahead of the loops, since LLVM cannot tell that no store changes them.
+        known: dict[Place, Value] = {place: taps[index] for index, place in enumerate(places(sides))}
+
+        def tap_at(place: Place, taps: Pointer = taps, known: dict[Place, Value] = known) -> Value:
+            return known[place] if place in known else taps[offset(place, dense_strides(sides))]
+
+        inputs = minimum(arguments.integer("inputs") - first, lanes)
+        yield Run(row, minimum(size - row, lanes), first, inputs, row.equals(0) | piece.equals(0), tap_at)
 
 
 def transformer(recording: Recording, products: Products, problem: Problem, weights: Weights) -> Routine:
