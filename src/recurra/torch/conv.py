@@ -36,25 +36,25 @@ class _Convolution(base.Accelerated):
 
     def _convolve(self, x: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor:
         try:
-            if len(self.kernel_size) + 2 != weight.dim():
-                raise ValueError("the weight has been replaced by one of another rank")
             if torch.compiler.is_compiling():
-                return recorded(x, weight, bias, Options(*options))
-            if not (layer := self._kept):
-                layer = vars(self)["_kept"] = Layer(
-                    bool(frozen := self._frozen), bool(frozen and frozen.allow_tf32)
-                )
-            return layer(x, weight, bias, options)
+                return recorded(len(self.kernel_size), x, weight, bias, Options(*options))
+            return (self._kept or self._new_layer()).convolve(x, weight, bias, options)
         except (TypeError, ValueError) as error:
             self.fall_back(error)
         return Options(*options).on_pytorch(x, weight, bias, len(self.kernel_size))
+
+    def _new_layer(self) -> Layer:
+        frozen = self._frozen
+        vars(self)["_kept"] = Layer(len(self.kernel_size), bool(frozen), bool(frozen and frozen.allow_tf32))
+        return self._kept
 
 
 class _Plain(_Convolution):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             return self.as_fx_node(input)
-        return self._conv_forward(input, *self._weights())
+        weight, bias = self._weights()
+        return self._conv_forward(input, weight, bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         mode: Any = self.padding_mode

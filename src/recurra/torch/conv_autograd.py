@@ -33,7 +33,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.options, convolution = how
-        return convolution(x, weight, bias)
+        return convolution.run(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -58,7 +58,7 @@ def from_json(text: str) -> Options:
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, options: str) -> Tensor:
     """`options` are `Options` as JSON."""
     try:
-        return prepared(from_json(options), x, weight, bias)(x, weight, bias)
+        return prepared(from_json(options), x, weight, bias).run(x, weight, bias)
     except ValueError:  # PyTorch has a result, or its own error
         return _on_pytorch(from_json(options), x, weight, bias)
 

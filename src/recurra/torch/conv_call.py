@@ -135,10 +135,11 @@ class Convolution:
     def _live(self) -> PreparedCall:
         return tuning.prepare(self.emit, self.threads)
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """With the weights as they lie."""
-        x, y = self.readable(x), self.new_output()
-        weight = weight.contiguous() if self.copies_weight else weight
+        if self.copies_x or self.copies_weight:
+            x, weight = self.readable(x), weight.contiguous() if self.copies_weight else weight
+        y = self.new_output()
         self._live.run(*(addresses(x, y, weight) if bias is None else addresses(x, y, bias, weight)))
         return y
 
@@ -166,7 +167,7 @@ def gradients(options: Options, x: Tensor, weight: Tensor, dy: Tensor, needed: l
         backward = _convolution(
             adjoint, layout_of(dy), layout_of(weight), None, threads(), forward.channels_last
         )
-        found.append(backward(dy, weight, None))
+        found.append(backward.run(dy, weight, None))
     if needed[1]:
         x, dw = forward.readable(x), allocator(forward.weight)()
         _weight_gradient(forward.d, forward.x, layout_of(dy), layout_of(dw), threads()).run(

@@ -31,7 +31,7 @@ class _Warm(NamedTuple):
     run: Route
 
 
-def operands(x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
+def _operands(rank: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
     """As kernels take them, after any autocast. If they cannot, it raises ValueError with the reason."""
     tensors = [x, weight] if bias is None else [x, weight, bias]
     if base.is_exported() or base.is_transformed():
@@ -44,6 +44,8 @@ def operands(x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
         ]
     elif reason := base.without_kernel(*tensors):
         raise ValueError(reason)
+    if weight.dim() != rank + 2:
+        raise ValueError(f"the weight has {weight.dim()} axes; expected {rank + 2}")
     if not base.is_recorded():
         tensors = [each.resolve_neg() for each in tensors]
     return tensors[0], tensors[1], None if bias is None else tensors[2]
@@ -53,10 +55,10 @@ def _autocasts(tensor: Any) -> bool:
     return not base.without_kernel(tensor) and tensor.dtype is not torch.float64
 
 
-def recorded(x: Any, weight: Any, bias: Any, options: Options) -> Tensor:
+def recorded(rank: int, x: Any, weight: Any, bias: Any, options: Options) -> Tensor:
     """As one operator, for a compiler."""
     x, options = options.pad_first(x)
-    x, weight, bias = operands(x, weight, bias)
+    x, weight, bias = _operands(rank, x, weight, bias)
     if x.dim() < weight.dim():
         return conv_autograd.convolution(x[None], weight, bias, conv_autograd.as_json(*options))[0]
     return conv_autograd.convolution(x, weight, bias, conv_autograd.as_json(*options))
@@ -68,12 +70,12 @@ class Layer:
     Copies and pickles of it are None.
     """
 
-    def __init__(self, may_sample: bool, allow_tf32: bool) -> None:
-        self._may_sample, self._allow_tf32 = may_sample, allow_tf32
+    def __init__(self, rank: int, may_sample: bool, allow_tf32: bool) -> None:
+        self._rank, self._may_sample, self._allow_tf32 = rank, may_sample, allow_tf32
         self._warm, self._patience = Signatures[_Warm](), Patience()
         self._kept: Kept[tuple[dict[Any, PackedWeights], Signatures[PreparedCall]]] | None = None
 
-    def __call__(self, x: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor:
+    def convolve(self, x: Any, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor:
         tensors = (x, weight) if bias is None else (x, weight, bias)
         key: tuple[Any, ...]
         try:
@@ -93,13 +95,13 @@ class Layer:
     def _route(self, options: Options, x: Any, weight: Any, bias: Any = None) -> Route:
         tensors = [each for each in (x, weight, bias) if each is not None]
         is_taped = is_grad_enabled() and any([each.requires_grad for each in tensors])
-        if any(map(operator.is_not, operands(x, weight, bias), (x, weight, bias))):
-            return lambda *given: self(*operands(*given), options)
+        if any(map(operator.is_not, _operands(self._rank, x, weight, bias), (x, weight, bias))):
+            return lambda *given: self.convolve(*_operands(self._rank, *given), options)
         if x.dim() == weight.dim() - 1:
-            return lambda x, weight, bias: self(x[None], weight, bias, options)[0]
+            return lambda x, weight, bias: self.convolve(x[None], weight, bias, options)[0]
         if is_taped and options.padding_mode != "zeros":
             unpadded = options._replace(padding=0, padding_mode="zeros")
-            return lambda x, weight, bias: self(options.pad_first(x)[0], weight, bias, unpadded)
+            return lambda x, weight, bias: self.convolve(options.pad_first(x)[0], weight, bias, unpadded)
         convolution = prepared(options, x, weight, bias, self._allow_tf32 and not is_taped)
         if is_taped:
             if len(x) == 1 and options.tile == "auto" and cycles(convolution.d, x.shape) < LEAST_TRAINING:
@@ -108,7 +110,7 @@ class Layer:
         points = convolution.y.size // convolution.y.shape[1]
         if weight.numel() >= _FEWEST_PACKED and (self._may_sample or points <= _MOST_REUSE):
             return functools.partial(self._on_packed, convolution)
-        return convolution
+        return convolution.run
 
     def _on_packed(self, convolution: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         read, y, kept = convolution.readable(x), convolution.new_output(), self._kept
@@ -120,7 +122,7 @@ class Layer:
                 return y
         self._kept = None
         if not self._patience.allows_packing():
-            return convolution(x, weight, bias)
+            return convolution.run(x, weight, bias)
         self._kept = kept = Kept([weight], lambda: ({}, Signatures()), may_sample=self._may_sample)
         _record(convolution, kept, weight).run(*kept.unchecked, *slots)
         return y

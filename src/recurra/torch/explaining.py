@@ -44,11 +44,11 @@ class Report:
         return sum(row.seconds for row in self.rows if not row.reason) / self.seconds
 
     def __str__(self) -> str:
-        lines = [f"{self.seconds * 1e3:.3g} ms, {self.share_on_kernels:.0%} of it on recurra's kernels", ""]
+        lines = [f"{self.seconds * 1e3:.2f} ms, {self.share_on_kernels:.0%} of it on recurra's kernels", ""]
         lines.append(f"{'share':>6} {'calls':>6}  {'runs on':<8} what")
         for row in self.rows[:_SHOWN]:
             places = [*filter(None, dict.fromkeys(row.places))]
-            where = f" ({', '.join([*places[:2], '...'][: min(3, len(places))])})" if places else ""
+            where = f" ({places[0]}{', ...' * (len(places) > 1)})" if places else ""
             runner = "PyTorch" if row.reason else "recurra"
             start = f"{row.seconds / self.seconds:>6.1%} {len(row.places):>6}  {runner:<8}"
             lines.append(f"{start} {row.kind}{where}{': ' * bool(row.reason)}{row.reason}")

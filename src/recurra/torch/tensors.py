@@ -38,7 +38,7 @@ def layout_of(tensor: Tensor) -> Layout:
 def addresses(*tensors: Tensor) -> list[int]:
     """Of tensors that are not empty."""
     found = [*map(_address, tensors)]
-    if 0 in found:
+    if not all(found):
         raise ValueError("a tensor's storage has been freed; expected it in memory")
     return found
 

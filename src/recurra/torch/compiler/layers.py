@@ -12,7 +12,7 @@ from recurra import graph
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.graph import Tensor
 from recurra.torch import base, recurrent
-from recurra.torch.compiler.nodes import example, name_of
+from recurra.torch.compiler.nodes import example, function_of, name_of
 from recurra.torch.compiler.rules import Call, cast, require, rule
 from recurra.torch.conv_autograd import from_json
 from recurra.torch.conv_call import Options
@@ -167,12 +167,15 @@ def is_single_step(node: fx.Node) -> bool:
 # Outside a region
 
 
-def _convolving(original: Any, parse: Callable[..., Any], allow_tf32: bool) -> Callable[..., Any]:
-    layer = Layer(may_sample=False, allow_tf32=allow_tf32)
+def _convolving(node: fx.Node, allow_tf32: bool) -> Callable[..., Any]:
+    original, parse = function_of(node), _CONVOLUTIONS[name_of(node)]
+    layer = Layer(
+        example(parse(*node.args, **node.kwargs)[1]).dim() - 2, may_sample=False, allow_tf32=allow_tf32
+    )
 
     def convolve(*arguments: Any, **keywords: Any) -> Any:
         try:
-            return layer(*parse(*arguments, **keywords))
+            return layer.convolve(*parse(*arguments, **keywords))
         except (TypeError, ValueError) as error:
             base.fall_back("A convolution", error)
         return original(*arguments, **keywords)
@@ -219,7 +222,7 @@ def run_on_kernels(nodes: fx.Graph, allow_tf32: bool) -> None:
         if node.op != "call_function" or not getattr(first, "is_cpu", False):
             continue
         if name in _CONVOLUTIONS:
-            node.target = _convolving(node.target, _CONVOLUTIONS[name], allow_tf32)
+            node.target = _convolving(node, allow_tf32)
         elif name in _MODES and len(node.args) == 9 and isinstance(node.args[3], bool):  # not packed
             node.target = _recurring(name)
         elif name != "recurrence":
