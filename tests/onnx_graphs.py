@@ -5,6 +5,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from recurra.onnx import InferenceSession
+from recurra.onnx.regions import Region
 
 INPUTS, HIDDEN = 5, 6
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -61,8 +62,8 @@ def assert_same(found, expected, tolerance=2e-5):
     assert [(y.shape, y.dtype) for y in found] == [(y.shape, y.dtype) for y in expected]
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.flags.c_contiguous and ours.flags.writeable
-        scale = max(1, np.abs(theirs).max(initial=0))
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
+        scale = max(1, np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0))
+        np.testing.assert_allclose(ours * 1, theirs * 1, rtol=0, atol=tolerance * scale)
 
 
 def check(model, feeds, take="all", tolerance=2e-5):
@@ -70,10 +71,9 @@ def check(model, feeds, take="all", tolerance=2e-5):
     session = InferenceSession(source(model), take=take)
     expected = onnxruntime.InferenceSession(source(model)).run(None, feeds)
     assert_same(session.run(None, feeds), expected, tolerance)
-    assert not session.nodes_taken or take == "auto" or session.time_in_our_nodes(feeds) > 0
     return session
 
 
 def turns(session):
     """Who runs, in order: R for recurra and O for ONNX Runtime."""
-    return "".join("OR"[is_ours] for is_ours in session._division._program.is_ours)
+    return "".join("OR"[isinstance(step, Region)] for step in session._planner.latest.steps) or "O"

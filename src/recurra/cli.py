@@ -48,6 +48,13 @@ def _bench_model(options: argparse.Namespace) -> None:
         print(json.dumps({"machine": facts(), **result}, indent=2))
 
 
+def _explain(options: argparse.Namespace) -> None:
+    from recurra.bench import onnx_files
+
+    threads = options.threads or machine.get_num_threads()
+    print(onnx_files.explain(options.model, options.shape, options.inputs, threads, options.take))
+
+
 def _bench(options: argparse.Namespace) -> None:
     if options.threads:
         machine.set_num_threads(options.threads)
@@ -97,6 +104,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _add_input_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--shape", action="append", default=[], metavar="NAME=SIZES",
+        help="for an ONNX file: an input's shape, as in x=1x3x224x224, or an axis's size, as in frames=600",
+    )  # fmt: skip
+    command.add_argument("--inputs", metavar="FILE.npz", help="for an ONNX file: its inputs, by name")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="recurra")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -113,11 +128,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     bench.add_argument(
         "--device", choices=_DEFAULT_SUITES, default="cpu", help="cuda makes cuda the default suite"
     )
-    bench.add_argument(
-        "--shape", action="append", default=[], metavar="NAME=SIZES",
-        help="for an ONNX file: an input's shape, as in x=1x3x224x224, or an axis's size, as in frames=600",
-    )  # fmt: skip
-    bench.add_argument("--inputs", metavar="FILE.npz", help="for an ONNX file: its inputs, by name")
+    _add_input_options(bench)
     bench.add_argument("--random", type=_positive, metavar="N", help="draw N problems, and list the worst")
     bench.add_argument("--seed", type=int, default=0, help="for --random (default 0)")
     bench.add_argument("--plot", metavar="FILE.png", help="also draw the ratios as a chart")
@@ -127,6 +138,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     bench.add_argument(
         "--json", action="store_true", help="print JSON; the table then goes to standard error"
     )
+    explain = commands.add_parser("explain", help="show which nodes of an ONNX file recurra runs, and why")
+    explain.set_defaults(run=_explain)
+    explain.add_argument("model", metavar="FILE.onnx")
+    _add_input_options(explain)
+    explain.add_argument("--take", choices=("auto", "all"), default="auto", help="as for the session")
+    explain.add_argument("--threads", type=_positive, help="the most threads that either side may use")
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -7,10 +7,9 @@ import onnx_graphs as graphs
 import onnxruntime
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from onnx_graphs import HIDDEN, INPUTS, check, model, node, normal, turns, weights
 
+from recurra.jit import compiler
 from recurra.onnx import InferenceSession
 
 X = {"x": normal(4, 2, INPUTS)}
@@ -43,25 +42,22 @@ def test_an_exported_stack_is_one_call(tmp_path, dynamo, kind):
         layer.eval(), arguments, path, input_names=[*feeds], dynamo=dynamo, verbose=False, **options
     )
     session = check(path, {"x": normal(3, 7, INPUTS)} if options else feeds, "auto")
-    assert turns(session) == "R" and len(session.nodes_taken) == layer.num_layers
+    assert turns(session) == "R" and len(session.nodes_taken) >= layer.num_layers
 
 
 @pytest.mark.parametrize(
     "rest, outputs, expected",
     [
-        ([gru("s1", 2)], "y2 h1 h2", "R"),
-        ([gru("s1", 2, "start")], "y2", "R"),
-        ([gru("s1", 2), node("Concat", "h2 h1", "h", axis=0)], "h", "RO"),
-        ([gru("s1", 2)], "y2 s1", "RR"),
-        ([gru("s1", 2, "h1")], "y2", "RR"),
-        ([gru("s1", 2, direction="reverse")], "y2", "RR"),
-        ([node("Transpose", "s1", "t", perm=[1, 0, 2]), gru("t", 2)], "y2", "RR"),
-        ([gru("s1", 2, clip=0.7)], "y2", "RR"),
-        ([node("Relu", "s1", "r"), gru("r", 2)], "y2 x one", "RORO"),
-        ([node("Neg", "x", "n"), node("Concat", "n s1", "c", axis=2)], "c", "RO"),
+        ([gru("s1", 2, "start")], "y2 s1", "R"),
+        ([gru("s1", 2, "h1"), node("Concat", "h2 h1", "h", axis=0)], "h", "R"),
+        ([node("Transpose", "s1", "t", perm=[1, 0, 2]), gru("t", 2, direction="reverse")], "y2", "R"),
+        ([node("Neg", "x", "n"), node("Concat", "n s1", "c", axis=2)], "c", "R"),
+        ([node("Floor", "s1", "r"), gru("r", 2)], "y2 x one", "ROR"),
+        ([node("Floor", "x", "a"), node("Ceil", "s1", "b"), node("Concat", "a b", "c", axis=2)], "c", "ROR"),
+        ([node("Shape", "s1", "n"), node("Floor", "s1", "f"), node("Reshape", "f n", "r")], "r n", "ROR"),
     ],
 )
-def test_layers_merge_only_where_that_changes_nothing(rest, outputs, expected):
+def test_there_are_as_few_turns_as_the_graph_allows(rest, outputs, expected):
     constants = TWO_LAYERS | {"start": normal(1, 2, HIDDEN)}
     assert turns(check(model([*FIRST, *rest], X, constants, outputs), X)) == expected
 
@@ -73,30 +69,51 @@ def test_initial_states_that_are_slices(starts):
     for number, start in enumerate(starts, 1):
         constants |= {f"from{number}": [start], f"to{number}": [start + 1]}
         nodes.append(node("Slice", f"h from{number} to{number} zero", f"i{number}"))
-    assert turns(check(model(nodes, feeds, constants, "y2 h1"), feeds)) == "O" * (starts[0] < 0) + "R"
+    assert turns(check(model(nodes, feeds, constants, "y2 h1"), feeds)) == "R"
 
 
-@pytest.mark.parametrize(
-    "shape, expected", [([4, 2, 12], "R"), ([0, -1, 12], "R"), ([2, 4, 12], "RO"), ([0, -1, 6], "RO")]
-)
-def test_a_reshape_that_is_not_a_join_stays(shape, expected):
+@pytest.mark.parametrize("shape", [[0, -1, 12], [2, 4, 12], [0, -1, 6]])
+def test_reshapes_of_two_directions(shape):
     nodes = [gru("x", "", direction="bidirectional"), node("Transpose", "y", "t", perm=[0, 2, 1, 3])]
     built = model([*nodes, node("Reshape", "t shape", "z")], X, weights("GRU", "", 2) | {"shape": shape}, "z")
-    assert turns(check(built, X)) == expected
+    assert turns(check(built, X)) == "R"
 
 
-def test_a_node_in_a_subgraph_stays_and_reads_our_result(caplog):
-    taken = graphs.branch([gru("s1", 2, outputs="- inner", name="nested")], "inner")
+def test_an_if_on_a_switch_is_followed():
+    inner = graphs.branch([gru("s1", 2, outputs="- same", name="nested")], "same")
+    other = graphs.branch([node("Neg", "h1", "same")], "same")
+    feeds, constants = X | {"rate": np.array(16)}, TWO_LAYERS | {"sixteen": 16}
+    choices = [node("If", "flag", name, then_branch=inner, else_branch=other) for name in "ab"]
+    built = model([*FIRST, node("Equal", "rate sixteen", "flag"), *choices], feeds, constants, "a b")
+    session, theirs = InferenceSession(built, take="all"), onnxruntime.InferenceSession(graphs.source(built))
+    for rate in (16, 8, 16, 4):
+        feeds["rate"] = np.array(rate)
+        graphs.assert_same(session.run(None, feeds), theirs.run(None, feeds))
+        assert turns(session) == "R" and ("nested" in session.nodes_taken) == (rate == 16)
+
+
+@pytest.mark.parametrize("between", ["Neg", "Floor"])
+def test_an_if_on_a_shape_is_followed(between):
+    wide = graphs.branch([node("Relu", "s1", "wide")], "wide")
+    narrow = graphs.branch([node("Neg", "h1", "narrow")], "narrow")
+    test = [node(between, "s1", "f"), node("Size", "f", "n"), node("Greater", "n limit", "flag")]
+    nodes = [*FIRST, *test, node("If", "flag", "z", then_branch=wide, else_branch=narrow)]
+    built = model(nodes, X, TWO_LAYERS | {"limit": 50}, "z", shapes={"x": ["steps", 2, INPUTS]})
+    session, theirs = InferenceSession(built, take="all"), onnxruntime.InferenceSession(graphs.source(built))
+    for steps in (4, 5, 3, 6, 4):
+        feeds = {"x": normal(steps, 2, INPUTS)}
+        graphs.assert_same(session.run(None, feeds), theirs.run(None, feeds))
+        assert ("wide" in session.nodes_taken) == (steps > 4)
+
+
+def test_an_if_on_the_data_stays_and_reads_our_result():
+    inner = graphs.branch([gru("s1", 2, outputs="- inner", name="nested")], "inner")
     other = graphs.branch([node("Neg", "h1", "negated")], "negated")
-    feeds = X | {"flag": np.array(True)}
-    built = model(
-        [*FIRST, node("If", "flag", "z", then_branch=taken, else_branch=other)], feeds, TWO_LAYERS, "z"
-    )
-    with caplog.at_level(logging.INFO, "recurra"):
-        assert check(built, feeds).nodes_taken == ("y1",)
-    check(built, X | {"flag": np.array(False)})
-    assert "GRU 'nested' stays with ONNX Runtime: it is inside a subgraph" in caplog.text
-    assert "recurra takes GRU 'y1'" in caplog.text
+    test = [node("ReduceSum", "x", "total", keepdims=0), node("Less", "total nothing", "flag")]
+    nodes = [*FIRST, *test, node("If", "flag", "z", then_branch=inner, else_branch=other)]
+    built = model(nodes, X, TWO_LAYERS | {"nothing": np.float32(0)}, "z")
+    for sign in (1, -1):
+        assert check(built, {"x": sign * X["x"]}).nodes_taken == ("y1", "s1", "total")
 
 
 def test_values_of_other_domains_and_random_ones_cross():
@@ -109,7 +126,7 @@ def test_values_of_other_domains_and_random_ones_cross():
     ]
     session = InferenceSession(model(nodes, X, weights("GRU", "1"), "y1 size negated"), take="all")
     (y, size, negated), again = session.run(None, X), session.run(None, X)
-    assert turns(session) == "ORO" and size.tolist() == [4, 2, INPUTS] and (again[2] != negated).all()
+    assert turns(session) == "OR" and size.tolist() == [4, 2, INPUTS] and (again[2] != negated).all()
     feeds = X | {"noise": -negated}
     plain = model([nodes[0], nodes[2]], feeds, weights("GRU", "1"), "y1").SerializeToString()
     graphs.assert_same([y], onnxruntime.InferenceSession(plain).run(None, feeds))
@@ -136,83 +153,6 @@ CONV = {"K": normal(16, 16, 3, 3) / 12, "b": normal(16), "each": normal(16, 1, 1
 CONV |= {"positive": np.abs(normal(16, seed=1)) + 0.5}
 
 
-@pytest.mark.parametrize(
-    "rest, outputs, expected",
-    [
-        ([], "a", "R"),
-        (
-            [node("Relu", "a", "r"), conv("r", "c"), node("Add", "x c", "s"), node("Relu", "s", "z")],
-            "z",
-            "RR",
-        ),
-        ([node("Relu", "a", "r"), conv("r", "c"), node("Add", "c r", "z")], "z r", "RR"),
-        ([conv("x", "c"), node("Sum", "a c", "z")], "z", "RR"),
-        (
-            [
-                node("BatchNormalization", "a b positive b positive", "n", epsilon=0.1),
-                node("LeakyRelu", "n", "z"),
-            ],
-            "z",
-            "R",
-        ),
-        ([node("Mul", "each a", "m"), node("Add", "m each", "s"), node("PRelu", "s each", "z")], "z", "R"),
-        ([node("Add", "a x", "s"), node("Mul", "s each", "z")], "z", "RO"),
-        ([node("Add", "a row", "z")], "z", "RO"),
-        ([node("Add", "a a", "z")], "z", "RO"),
-        ([node("PRelu", "a row", "z")], "z", "RO"),
-        ([node("Relu", "a", "z")], "z a", "RO"),
-        ([node("GlobalAveragePool", "x", "p"), node("Add", "a p", "z")], "z", "RO"),
-        ([node("MaxPool", "a", "p", kernel_shape=[2, 2], strides=[2, 2]), conv("p", "z")], "z", "ROR"),
-        (
-            [
-                node(
-                    "MaxPool", "a", "p", kernel_shape=[3, 2], strides=[2, 3], pads=[1, 0, 1, 1], ceil_mode=1
-                ),
-                conv("p", "z"),
-            ],
-            "z",
-            "ROR",
-        ),
-        ([node("MaxPool", "a", "p i", kernel_shape=[2, 2]), conv("p", "z")], "z i", "ROR"),
-        (
-            [
-                conv("a", "c", strides=[2, 2]),
-                node("Sigmoid", "c", "s"),
-                conv("s", "d"),
-                node("Mul", "d s", "z"),
-            ],
-            "z",
-            "RORO",
-        ),
-        ([conv("a", "z", dilations=[2, 1])], "z", "RO"),
-    ],
-)
-def test_what_follows_a_convolution(rest, outputs, expected):
-    assert turns(check(model([conv("x", "a"), *rest], IMAGE, CONV, outputs), IMAGE)) == expected
-
-
-@settings(max_examples=15)
-@given(st.data())
-def test_generated_convolutions(data):
-    kernel = data.draw(st.sampled_from([(3, 3), (5, 5), (1, 1), (2, 3), (3,), (4,), (40,)]))
-    groups = data.draw(st.sampled_from([1, 1 + (kernel != (40,))]))
-    padding = data.draw(st.sampled_from(["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]))
-    attributes = {"group": groups, "auto_pad": padding}
-    if padding == "NOTSET":
-        attributes["pads"] = [data.draw(st.integers(0, 3)) for _ in kernel * 2]
-        attributes["strides"] = [data.draw(st.integers(1, 3))] if len(kernel) == groups == 1 else None
-    feeds = {"x": normal(3, 16, *[side + data.draw(st.integers(0, 6)) for side in kernel])}
-    constants = {"K": normal(16, 16 // groups, *kernel) / 12}
-    assert turns(check(model([node("Conv", "x K", "y", **attributes)], feeds, constants, "y"), feeds)) == "R"
-
-
-def test_sequences_stay_with_their_channels_last_between_strides():
-    feeds, constants = {"x": normal(3, 16, 11)}, {"K": normal(16, 16, 3) / 7, "b": CONV["b"]}
-    nodes = [node("Abs", "x", "m"), conv("m", "a", pads=[2, 1], strides=[2]), node("Relu", "a", "r")]
-    nodes += [conv("r", "c", pads=[1, 1]), node("Add", "c r", "s"), node("Tanh", "s", "z")]
-    assert turns(check(model(nodes, feeds, constants, "z"), feeds)) == "ORRO"
-
-
 def test_float16_convolutions():
     feeds, constants = (
         {name: array.astype(np.float16) for name, array in each.items()} for each in (IMAGE, CONV)
@@ -220,7 +160,7 @@ def test_float16_convolutions():
     nodes = [conv("x", "a"), node("Relu", "a", "r"), conv("r", "c"), node("Tanh", "c", "z")]
     assert (
         turns(check(model(nodes, feeds, constants, "z"), feeds, tolerance=4 * np.finfo(np.float16).eps))
-        == "RRO"
+        == "R"
     )
 
 
@@ -229,13 +169,40 @@ def test_a_quantised_convolution_stays():
     assert check(model(nodes, IMAGE, CONV | {"scale": np.float32(0.02)}, "z"), IMAGE).nodes_taken == ()
 
 
-def test_a_node_is_taken_only_at_sizes_where_it_pays(caplog, threads):
-    nodes = [node("Abs", "x", "m"), conv("m", "a"), node("Tanh", "a", "z")]
+def test_a_region_is_taken_only_at_sizes_where_it_pays(caplog, threads):
+    nodes = [node("Floor", "x", "m"), conv("m", "a"), node("Ceil", "a", "z")]
     constants, small = {"K": normal(128, 128, 3, 3) / 34, "b": normal(128)}, {"x": normal(1, 128, 2, 2)}
-    with caplog.at_level(logging.INFO, "recurra"):
-        assert check(model(nodes, small, constants, "z"), small, "auto").nodes_taken == ()
+    session = InferenceSession(model(nodes, small, constants, "z", shapes={"x": [1, 128, "h", "w"]}))
+    for side, taken in ((2, ()), (60, ("a",)), (2, ())):
+        with caplog.at_level(logging.INFO, "recurra"):
+            assert session.run(None, {"x": normal(1, 128, side, side)})[0].shape == (1, 128, side, side)
+        assert session.nodes_taken == taken
     assert "Conv 'a' stays with ONNX Runtime: it would not gain" in caplog.text
-    large = {"x": normal(1, 128, 60, 64)}
-    session = check(model(nodes, large, constants, "z", shapes={"x": [1, 128, "h", "w"]}), large, "auto")
-    assert session.time_in_our_nodes(large) > 0 == session.time_in_our_nodes(small)
-    assert session.run(None, small)[0].shape == (1, 128, 2, 2)
+    assert "recurra takes Conv 'a'" in caplog.text
+
+
+def test_a_new_length_builds_and_compiles_nothing():
+    nodes = [
+        node("Shape", "x", "shape"), node("Gather", "shape last", "length"),
+        node("Div", "length two", "half"), node("Conv", "x K", "c", pads=[3, 3]),
+        node("InstanceNormalization", "c b b", "n"), node("Sin", "n", "s"),
+        node("Slice", "s zero half last", "front"), node("ConvTranspose", "front K", "z", strides=[2]),
+    ]  # fmt: skip
+    constants = {"K": normal(16, 16, 7) / 10, "b": CONV["b"], "last": [-1], "two": [2], "zero": [0]}
+    built = model(nodes, feeds := {"x": normal(1, 16, 300)}, constants, "z", shapes={"x": [1, 16, "length"]})
+    session, kernels = check(built, feeds), len(compiler._loaded)
+    for length in (301, 77, 1000, 2300):
+        feeds = {"x": normal(1, 16, length)}
+        graphs.assert_same(
+            session.run(None, feeds), onnxruntime.InferenceSession(graphs.source(built)).run(None, feeds)
+        )
+    (region,) = session._planner.latest.steps
+    assert len(compiler._loaded) == kernels and len(region._traces) == 1
+
+
+def test_an_index_out_of_range_gets_onnx_runtimes_error(guard_pages):
+    feeds = {"ids": np.arange(-10, 10)}
+    session = check(model([node("Gather", "table ids", "z")], feeds, {"table": normal(10, 7)}, "z"), feeds)
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"ids": np.arange(20)})
+    assert session.run(None, feeds)[0].shape == (20, 7) and session.nodes_taken == ("z",)

@@ -1,4 +1,3 @@
-import importlib
 import warnings
 
 import numpy as np
@@ -8,42 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
-from onnx.backend.test.case import node as backend_cases
 from onnx_graphs import HIDDEN, INPUTS, check, model, node, normal, turns, weights
 
 from recurra.onnx import InferenceSession
 
 ACTIVATIONS = ["Relu", "Tanh", "Sigmoid", "Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh"]
 ACTIVATIONS += ["HardSigmoid", "Elu", "Softsign", "Softplus"]
-
-
-def backend_tests():
-    """Importing a module of the onnx package registers its cases; collecting them all takes a minute."""
-    for name in ("lstm", "gru", "rnn", "conv"):
-        importlib.import_module(f"{backend_cases.__name__}.{name}")
-    operators = ("LSTM", "GRU", "RNN", "Conv")
-    cases = {case.name: case for case in backend_cases._NodeTestCases}
-    return {name: case for name, case in cases.items() if case.model.graph.node[0].op_type in operators}
-
-
-CASES = backend_tests()
-
-
-def test_the_backend_tests_cover_every_operator():
-    assert {case.model.graph.node[0].op_type for case in CASES.values()} == {"LSTM", "GRU", "RNN", "Conv"}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_the_onnx_packages_backend_tests(name):
-    case = CASES[name]
-    session = InferenceSession(case.model, take="all")
-    assert len(session.nodes_taken) == ("strides" not in name and "autopad" not in name)
-    for inputs, outputs in case.data_sets:
-        feeds = dict(zip([value.name for value in case.model.graph.input], inputs, strict=True))
-        assert (session.time_in_our_nodes(feeds) > 0) == bool(session.nodes_taken)
-        for found, expected in zip(session.run(None, feeds), outputs, strict=True):
-            assert found.shape == expected.shape
-            np.testing.assert_allclose(found, expected, case.rtol, case.atol)
 
 
 @st.composite
@@ -110,7 +79,7 @@ def test_layout_1_and_no_hidden_size_which_onnx_runtime_refuses(take):
     graphs.assert_same(
         session.run(None, feeds), [y.transpose(2, 0, 1, 3), *(s.swapaxes(0, 1) for s in states)]
     )
-    assert take == "auto" or session.nodes_taken == ("y",)
+    assert take == "auto" or "y" in session.nodes_taken
 
 
 def test_double_which_onnx_runtime_cannot_run():

@@ -3,20 +3,23 @@
 import concurrent.futures
 import json
 import logging
+import os
+import re
+import shutil
+import sys
+import threading
 
 import numpy as np
 import onnx
 import onnx_graphs as graphs
 import onnxruntime
 import pytest
-from onnx_graphs import HIDDEN, INPUTS, check, model, node, normal, weights
+from onnx_graphs import HIDDEN, INPUTS, check, model, node, normal, turns, weights
 
 import recurra
 import recurra.onnx
 from recurra import cli
 from recurra.onnx import InferenceSession, load_layers
-from recurra.runtime.call import PreparedCall
-from recurra.runtime.openmp import default_team
 from recurra.runtime.pool import own_team
 
 X = {"x": normal(4, 2, INPUTS)}
@@ -101,7 +104,7 @@ def test_replaced_initializers_are_used():
 
 
 def test_what_only_onnx_runtime_can_do_leaves_the_model_whole(path, tmp_path):
-    assert check(model([node("Relu", "x", "y")], X, {}, "y"), X).nodes_taken == ()
+    assert check(model([node("Relu", "x", "y")], X, {}, "y"), X, "auto").nodes_taken == ()
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "model.ort")
     assert InferenceSession(path, options).nodes_taken == ()
@@ -262,10 +265,78 @@ def test_it_can_take_the_place_of_onnx_runtimes_class(monkeypatch):
     assert onnxruntime.InferenceSession(gru()).time_in_our_nodes(X) == 1
 
 
-def test_sessions_keep_our_own_threads_beside_pytorch(monkeypatch):
-    import torch  # noqa: F401
+def test_sessions_keep_our_own_threads_beside_pytorch():
+    (region,) = check(gru(), X)._planner.latest.steps
+    assert [each.call._team for each in region._prepared.values()] == [own_team]
 
-    session, teams, run = check(gru(), X), [], PreparedCall.run
-    monkeypatch.setattr(PreparedCall, "run", lambda *given: teams.append(default_team()) or run(*given))
-    session.run(None, X)
-    assert teams == [own_team()]
+
+def test_an_input_or_a_constant_that_is_an_output_is_a_copy():
+    built = model([node("GRU", "x W R B", "y", hidden_size=HIDDEN)], X, weights("GRU"), "y x W")
+    session = check(built, X)
+    _, x, constant = session.run(None, X)
+    constant[...] = 0
+    assert turns(session) == "R" and not np.shares_memory(x, X["x"]) and session.run(["W"], X)[0].any()
+
+
+def test_terminate_stops_a_run_inside_a_region():
+    feeds, hidden = {"x": np.zeros((1 << 21, 1, 1), np.float32)}, 512  # minutes of work
+    one = node("LSTM", "x W R B", "- h", hidden_size=hidden)
+    session = InferenceSession(
+        model([one], feeds, weights("LSTM", "", 1, 1, hidden), "h", shapes={"x": None})
+    )
+    session.run(None, {"x": feeds["x"][:50]})
+    session._planner.latest.covers = lambda _: True  # a survey of this length would take those minutes
+    options = onnxruntime.RunOptions()
+    threading.Timer(0.2, setattr, (options, "terminate", True)).start()
+    with pytest.raises(Exception, match="terminate flag"):
+        session.run(None, feeds, options)
+    options.terminate = False
+    assert session.run(None, {"x": feeds["x"][:50]}, options)[0].shape == (1, 1, hidden)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_all_hand_overs_share_one_session_and_its_threads():
+    feeds, nodes = {"x0": normal(1, 16, 9)}, []
+    for n in range(30):
+        nodes += [node("Conv", f"x{n} K", f"c{n}", pads=[1, 1]), node("Atan", f"c{n}", f"x{n + 1}")]
+    built, options = model(nodes, feeds, {"K": normal(16, 16, 3) / 7}, "x30"), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 3
+    options.add_session_config_entry("session.intra_op_thread_affinities", "1;1")
+    expected = onnxruntime.InferenceSession(graphs.source(built)).run(None, feeds)
+    before = len(os.listdir("/proc/self/task"))
+    session = InferenceSession(built, options, take="all")
+    graphs.assert_same(session.run(None, feeds), expected)
+    assert turns(session) == "RO" * 30 and len(os.listdir("/proc/self/task")) - before <= 2 * (3 - 1)
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_external_initializers_from_the_options(path, has_file):
+    built = model(
+        [node("GRU", "x W R B", "y", hidden_size=HIDDEN), node("Floor", "y", "z")], X, weights("GRU"), "y z"
+    )
+    onnx.save(built, path, save_as_external_data=True, location="other", size_threshold=0)
+    given = {name.removesuffix("2"): array for name, array in weights("GRU", "2").items()}
+    values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, given.values())]
+    options = onnxruntime.SessionOptions()
+    options.add_external_initializers([*given], values)
+    if not has_file:
+        path.with_name("other").unlink()
+    session = InferenceSession(path, options, take="all")
+    graphs.assert_same(session.run(None, X), onnxruntime.InferenceSession(path, options).run(None, X))
+    assert turns(session) == "RO"
+
+
+def test_a_file_may_go_once_the_session_is_made(path):
+    session, expected = InferenceSession(path), onnxruntime.InferenceSession(path).run(None, X)
+    shutil.rmtree(path.parent)
+    for x in (X["x"], X["x"].tolist()):
+        graphs.assert_same(session.run(None, {"x": x}), expected)
+
+
+def test_explain_shows_the_turns_and_the_reasons(tmp_path, capsys):
+    nodes = [node("GRU", "x W R B", "y", hidden_size=HIDDEN), node("Floor", "y", "z")]
+    onnx.save(model(nodes, X, weights("GRU"), "z"), file := tmp_path / "model.onnx")
+    cli.main(["explain", str(file), "--take", "all"])
+    printed = capsys.readouterr().out
+    assert re.search(r"recurra +[\d.]+ ms +\d+%  1 GRU\nONNX Runtime +[\d.]+ ms +\d+%  1 Floor", printed)
+    assert "1 Floor: there is no kernel for this operator" in printed

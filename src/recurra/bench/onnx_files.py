@@ -1,5 +1,6 @@
 """A user's own ONNX file, through recurra and through ONNX Runtime."""
 
+import contextlib
 import re
 import statistics
 import zipfile
@@ -13,7 +14,7 @@ from onnx import helper
 from recurra.bench import race, report
 from recurra.bench.onnx_peers import session_options
 from recurra.onnx import InferenceSession
-from recurra.onnx.graph import ELEMENTS
+from recurra.onnx.model import ELEMENTS
 from recurra.runtime.memory import Array
 
 _NAMES_SHOWN = 12
@@ -101,21 +102,38 @@ def _difference(ours: Any, theirs: Any) -> float:
     return float(np.abs(ours[differs].astype(np.float64) - theirs[differs]).max(initial=0))
 
 
-def measure(
-    path: str, shapes: Sequence[str], saved: str | None, threads: int, rounds: int, seconds: float
-) -> dict[str, Any]:
-    """Times are in seconds."""
+def _quiet_options(threads: int) -> Any:
     options = session_options(threads)
     options.log_severity_level = 4
+    return options
+
+
+@contextlib.contextmanager
+def _as_value_errors(path: str) -> Iterator[None]:
     try:
-        ours = InferenceSession(path, options, ["CPUExecutionProvider"])
-        theirs = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        feeds = _feeds(ours.get_inputs(), shapes, saved)
-        expected = theirs.run(None, feeds)
+        yield
     except Exception as error:
         if type(error).__module__.startswith("onnxruntime"):  # its errors have no common base
             raise ValueError(f"ONNX Runtime cannot run {path}: {error}") from None
         raise
+
+
+def explain(path: str, shapes: Sequence[str], saved: str | None, threads: int, take: str) -> str:
+    with _as_value_errors(path):
+        session = InferenceSession(path, _quiet_options(threads), ["CPUExecutionProvider"], take=take)
+        return str(session.explain(_feeds(session.get_inputs(), shapes, saved)))
+
+
+def measure(
+    path: str, shapes: Sequence[str], saved: str | None, threads: int, rounds: int, seconds: float
+) -> dict[str, Any]:
+    """Times are in seconds."""
+    options = _quiet_options(threads)
+    with _as_value_errors(path):
+        ours = InferenceSession(path, options, ["CPUExecutionProvider"])
+        theirs = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        feeds = _feeds(ours.get_inputs(), shapes, saved)
+        expected = theirs.run(None, feeds)
     difference = _difference(ours.run(None, feeds), expected)
     calls = {"recurra": lambda: ours.run(None, feeds), "onnxruntime": lambda: theirs.run(None, feeds)}
     contestants = [race.Contestant(library, "", call) for library, call in calls.items()]
@@ -125,7 +143,7 @@ def measure(
         "model": path,
         "inputs": {name: array.shape for name, array in feeds.items()},
         "threads": threads,
-        "nodes_taken": ours.nodes_taken if share else (),
+        "nodes_taken": ours.nodes_taken,
         "share_in_nodes_taken": share,
         "times": times,
         "ratio": times["onnxruntime"] / times["recurra"],

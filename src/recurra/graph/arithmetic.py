@@ -187,11 +187,18 @@ def batch_norm(
     )
 
 
+def _log1p(x: Expression) -> Expression:
+    rounded = x + 1
+    return ops.where(rounded == 1, x, ops.log(rounded) * (x / (rounded - 1)))
+
+
 def softmax(x: Tensor, axes: Iterable[int], log: bool = False) -> Tensor:
     axes = list(axes)
     shifted = elementwise(lambda x, top: x - top, x, reduce(x, "max", axes), dtype=_wide(x))
+    if log:  # the largest terms, which are 1, are counted apart, so that tiny ones are not rounded away
+        ones = reduce(elementwise(lambda x: x == 0, shifted), "sum", axes)
+        rest = reduce(elementwise(lambda x: ops.where(x == 0, 0, ops.exp(x)), shifted), "sum", axes)
+        total = elementwise(lambda ones, rest: _log1p(ones - 1 + rest), ones, rest)
+        return elementwise(lambda a, b: a - b, shifted, total, dtype=x.dtype)
     powers = elementwise(ops.exp, shifted)
-    total = reduce(powers, "sum", axes)
-    if log:
-        return elementwise(lambda a, b: a - b, shifted, elementwise(ops.log, total), dtype=x.dtype)
-    return elementwise(lambda a, b: a / b, powers, total, dtype=x.dtype)
+    return elementwise(lambda a, b: a / b, powers, reduce(powers, "sum", axes), dtype=x.dtype)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from recurra.descriptors.conv import Axis, ConvDescriptor
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.graph.arithmetic import along_channels, elementwise
-from recurra.graph.moves import check_floats, permute, reshape
+from recurra.graph.moves import broadcast, check_floats, constant, permute, reshape
 from recurra.graph.sizes import Dim, Shape, Symbol, derive, example
 from recurra.graph.tensors import (
     Broadcast,
@@ -115,11 +115,14 @@ def recur(
     cells: Dim = descriptor.num_layers * descriptor.directions
     shapes = [(cells, batch, width) for width in descriptor.state_sizes]
     given = {"x": x}
-    for number, (state, shape) in enumerate(zip(states or [None] * len(shapes), shapes, strict=True)):
-        if state and state.shape != shape:
-            raise ValueError(f"an initial state has shape {state.shape}; expected {shape}")
-        if state and not _is_zeros(state):
-            given[f"state{number}"] = state
+    zeros = constant(0, x.dtype)
+    initial = [
+        each or broadcast(zeros, shape) for each, shape in zip(states or (), shapes, strict=bool(states))
+    ]
+    if initial and [each.shape for each in initial] != shapes:
+        raise ValueError(f"the initial states are {initial}; expected shapes {shapes}")
+    if not all(map(_is_zeros, initial)):
+        given |= {f"state{number}": each for number, each in enumerate(initial)}
     check_floats(*given.values())
     if lengths:
         if lengths.shape != (batch,) or lengths.dtype not in ("int32", "int64"):

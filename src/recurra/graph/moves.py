@@ -67,8 +67,8 @@ def permute(x: Tensor, axes: Sequence[int | None]) -> Tensor:
     shape = tuple(1 if axis is None else x.shape[axis] for axis in axes)
     if x.array is not None:
         return constant(x.array.transpose(*kept, *sorted({*range(x.rank)} - {*kept})).reshape(shape))
-    if type(x.maker) is Permutation:
-        x, axes = x.maker.x, tuple(None if axis is None else x.maker.axes[axis] for axis in axes)
+    if type(view := x.maker) is Permutation:
+        x, axes = view.x, tuple(None if axis is None else view.axes[axis] for axis in axes)
     if len(axes) == x.rank and all(
         axis == place or (x.shape[place] == 1 and (axis is None or x.shape[axis] == 1))
         for place, axis in enumerate(axes)

@@ -98,7 +98,7 @@ class Sized:
             if memory.kind == "scratch":
                 return recording.scratch(self.value(memory.detail))
             if memory.kind == "constant":
-                return recording.constant(np.require(self.value(memory.detail), requirements="CA"))
+                return recording.constant(np.require(self.value(memory.detail), requirements=["C", "A"]))
             return (inputs if memory.kind == "input" else outputs)[memory.detail]
 
         starts = [*map(address, self._program.memories)]

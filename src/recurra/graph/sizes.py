@@ -97,7 +97,7 @@ class Tape:
         """Where a replay has this symbol or constant."""
         if isinstance(value, Symbol):
             return value.place
-        key = (type(value), value) if isinstance(value, int | str | tuple) else id(value)
+        key: Any = (type(value), value) if isinstance(value, int | str | tuple) else id(value)
         if key not in self._places:
             self._places[key] = len(self.examples)
             self.examples.append(value)

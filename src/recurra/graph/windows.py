@@ -1,6 +1,6 @@
 """Pooling and resizing, as tables of the inputs that each result takes along an axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from recurra.graph.tensors import Tensor, Unsupported
 from recurra.operators.small import Taps
 
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda places: np.ceil(places - np.float32(0.5)),

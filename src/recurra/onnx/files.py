@@ -1,5 +1,6 @@
 """Reading a model, and the external data that it names."""
 
+import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,12 +87,19 @@ class ModelFile:
 
     @property
     def external_bytes(self) -> int:
-        return sum(path.stat().st_size for path in {path for _, path in self._external})
+        return sum(path.stat().st_size for path in {path for _, path in self._external} if path.is_file())
 
-    def with_external_data(self) -> onnx.ModelProto:
-        """The model, with all its data inside it."""
+    def external_initializers(self) -> dict[str, onnx.TensorProto]:
+        """As the model declares them, before their data is read."""
+        initializers = filter(external_data_helper.uses_external_data, self.model.graph.initializer)
+        return {tensor.name: copy.deepcopy(tensor) for tensor in initializers}
+
+    def with_external_data(self, may_lack: bool = False) -> onnx.ModelProto:
+        """The model, with all its data inside it. With `may_lack`, a missing file is no error."""
         while self._external:
             tensor, path = self._external.pop()
+            if may_lack and not path.is_file():
+                continue
             entry = external_data_helper.ExternalDataInfo(tensor)
             with path.open("rb") as file:
                 file.seek(entry.offset or 0)

@@ -5,20 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.formats import onnx as onnx_format
 from recurra.numpy.rnn import RNN
 from recurra.onnx.files import ModelFile, Source
-from recurra.onnx.graph import Graph, Node, scopes
+from recurra.onnx.model import Model, Node, scopes, untyped
 from recurra.runtime.memory import Array
 
 QUANTIZED = "com.microsoft.DynamicQuantizeLSTM"
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, QUANTIZED: 4}
 LENGTHS, STATES = 4, (5, 6)  # places among a node's inputs
 
-_WEIGHTS = {"W": 1, "R": 2, "B": 3, "P": 7, "W_scale": 8, "W_zero": 9, "R_scale": 10, "R_zero": 11}
+WEIGHTS = {"W": 1, "R": 2, "B": 3, "P": 7, "W_scale": 8, "W_zero": 9, "R_scale": 10, "R_zero": 11}
 # Where ONNX Runtime differs from the specification. A result must not depend on who runs the node.
 _DEFAULTS = {"ThresholdedRelu": (0.0,), "Affine": (0.0, 0.0), "ScaledTanh": (0.0, 0.0)}
 _UNUSED = ("layout", "output_sequence")
@@ -27,7 +26,7 @@ Layer = tuple[RNNDescriptor, dict[str, Array]]
 
 
 def weight_inputs(node: Node) -> dict[str, str]:
-    return {role: node.input(index) for role, index in _WEIGHTS.items() if node.input(index)}
+    return {role: node.input(index) for role, index in WEIGHTS.items() if node.input(index)}
 
 
 def _dequantized(codes: Array, scale: Array, zero: Array) -> Array:
@@ -53,34 +52,36 @@ def read(node: Node, values: Mapping[str, Array]) -> list[Layer]:
     return layers
 
 
-def read_constant(node: Node, graph: Graph) -> list[Layer]:
-    names = weight_inputs(node).values()
-    return read(node, dict(zip(names, graph.values(names), strict=True)))
-
-
-def _evaluate(model: onnx.ModelProto) -> Sequence[Array]:
+def _constants(model: Model, names: Sequence[str]) -> dict[str, Array]:
     from onnx.reference import ReferenceEvaluator  # slow to import
 
-    return ReferenceEvaluator(model).run(None, {})  # type: ignore[return-value]
+    nodes = model.in_order(model.ancestors(names))
+    stored = [*names, *(name for node in nodes for name in node.reads)]
+    part = model.part((node.proto for node in nodes), [], untyped(names), stored)
+    values: Any = ReferenceEvaluator(part).run(None, {})
+    return dict(zip(names, values, strict=True))
 
 
 def load_layers(model: Source) -> dict[str, RNN]:
     """A model's LSTM, GRU and RNN nodes by name, those of subgraphs last. It needs no ONNX Runtime.
 
     A node without a name goes by that of its first output. If the activations of a node's two directions
-    differ, the second is a layer of its own, whose name ends in "_reverse".
+    differ, the second is a layer of its own, whose name ends in "_reverse". A damaged file is a ValueError.
+
+        y, state = load_layers("model.onnx")["encoder"](x)  # x is [steps, batch, inputs]
     """
     whole, layers = ModelFile(model).with_external_data(), dict[str, RNN]()
     for scope in scopes(whole.graph):
         if nodes := [node for node in map(Node, scope[-1].node) if node.operator in GATES]:
-            graph = Graph(whole, _evaluate, *scope)
+            graph = Model(whole, *scope)
         for node in nodes:
-            if not any(map(graph.is_used, node.writes)):
+            if graph.used.isdisjoint(node.writes):
                 continue
             if not graph.constants.issuperset(weight_inputs(node).values()):
                 warnings.warn(f"{node.name!r} is left out, as it gets its weights at run time", stacklevel=2)
                 continue
             name = f"{node.name}_{len(layers)}" if node.name in layers else node.name
-            for suffix, layer in zip(("", "_reverse"), read_constant(node, graph), strict=False):
+            found = read(node, _constants(graph, [*weight_inputs(node).values()]))
+            for suffix, layer in zip(("", "_reverse"), found, strict=False):
                 layers[name + suffix] = RNN(*layer)
     return layers

@@ -1,56 +1,33 @@
 """ONNX Runtime's session, with our kernels inside `run`."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnxruntime import GraphOptimizationLevel
 from onnxruntime import InferenceSession as TheirSession  # callers may put ours in its place
 
 from recurra.descriptors import checks
-from recurra.onnx import rewrite
-from recurra.onnx.balance import ANY_LAYOUT
-from recurra.onnx.choice import OPERATORS, log
-from recurra.onnx.division import Division, Verdict
+from recurra.onnx import lowering, repairs
+from recurra.onnx.explanation import Explanation
 from recurra.onnx.files import ModelFile, Source
-from recurra.onnx.graph import Graph, Node, scopes
-from recurra.onnx.shapes import Inference
-from recurra.runtime.machine import get_num_threads
-from recurra.runtime.memory import Array
+from recurra.onnx.model import Model, scopes
+from recurra.onnx.options import CPU, Options, entry
+from recurra.onnx.plan import log
+from recurra.onnx.planner import Planner
 
-_CPU = "CPUExecutionProvider"
 _REMOTE = "AzureExecutionProvider"  # it takes only operators of its own
 _LARGEST = 1 << 30  # bytes of external data: the parts are serialised, and protobuf stops at 2 GiB
-# A part that has only these operators is bound by memory, and gets few threads.
-_LIGHT = {
-    "Cast",
-    "Constant",
-    "Gather",
-    "Reshape",
-    "Shape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-    *ANY_LAYOUT,
-}
-_FEW_THREADS = 8
-
-
-def _entry(options: Any, key: str) -> str:
-    try:
-        return options.get_session_config_entry(key) if options else ""
-    except RuntimeError:
-        return ""
+_LAYERS = {name.rpartition(".")[2] for name in lowering.LAYERS}
 
 
 def _is_ort_format(model: Source, options: Any) -> bool:
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".ort":
         return True
-    return _entry(options, "session.load_model_format") == "ORT" or (
+    return entry(options, "session.load_model_format") == "ORT" or (
         isinstance(model, bytes) and model[4:8] == b"ORTM"
     )
 
@@ -60,14 +37,30 @@ def _in_native_order(x: Any) -> Any:
     return x.astype(x.dtype.newbyteorder("=")) if isinstance(x, np.ndarray) and not x.dtype.isnative else x
 
 
+def _check_providers(providers: Sequence[Any] | None) -> None:
+    names = [each[0] if isinstance(each, tuple) else each for each in providers or ()]
+    if others := [name for name in names if name not in (CPU, _REMOTE)]:
+        raise ValueError(f"it runs on {others[0]}")
+
+
 class InferenceSession(TheirSession):  # type: ignore[misc]
-    """`onnxruntime.InferenceSession`, whose `run` gives recurrent and Conv nodes to recurra's kernels.
+    """`onnxruntime.InferenceSession`, whose `run` gives regions of the graph to recurra's kernels.
 
     Args:
-        take: "auto" takes a node where that is expected to pay, and "all" every one that has a kernel.
+        path_or_bytes: An ONNX file's path, its bytes, or a `ModelProto`.
+        take: "auto" takes a region where that is expected to pay, and "all" every node that has a kernel.
+        allow_tf32: Whether float32 layers may use faster products that are about as exact as TF32.
+
+    Raises:
+        ValueError: The file is cut short or is not ONNX, or its external data lies outside its folder.
+
+    Example:
+        session = InferenceSession("model.onnx")
+        (y,) = session.run(None, {"x": x})
     """
 
-    _division: Division | None
+    _planner: Planner | None = None
+    _reason = ""  # why there is no planner
 
     def __init__(
         self,
@@ -77,112 +70,128 @@ class InferenceSession(TheirSession):  # type: ignore[misc]
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         *,
         take: str = "auto",
+        allow_tf32: bool = False,
         **keywords: Any,
     ) -> None:
-        self._forced = checks.choice("take", take, ("auto", "all")) == "all"
-        self._disabled = keywords.get("disabled_optimizers")
-        folder = _entry(sess_options, "session.model_external_initializers_file_folder_path") or "."
+        takes_all = checks.choice("take", take, ("auto", "all")) == "all"
+        allow_tf32 = checks.flag("allow_tf32", allow_tf32)
+        folder = entry(sess_options, "session.model_external_initializers_file_folder_path") or "."
         file = None if _is_ort_format(path_or_bytes, sess_options) else ModelFile(path_or_bytes, folder)
-        if file and any(map(rewrite.is_refused, map(Node, file.model.graph.node))):
-            path_or_bytes = file.with_external_data()
-            rewrite.make_acceptable(path_or_bytes, Inference(Graph(path_or_bytes, self._evaluate))({}))
+        if file and any(map(repairs.is_refused, file.model.graph.node)):
+            repairs.make_acceptable(path_or_bytes := file.with_external_data())
+        try:
+            _check_providers(providers)
+            self._options = Options(sess_options, providers, provider_options, keywords)
+            model, external = self._read(file, takes_all)
+            del file  # it holds a second copy of the weights
+            self._options.replace_initializers(model, external)
+            planner = Planner(model, self._options, takes_all, allow_tf32)
+            _check_providers(planner.survey.session.get_providers())
+        except Exception as error:  # ONNX Runtime's have no common base, and it raises its own again below
+            self._reason = str(error)
+            log.info("the whole model stays with ONNX Runtime: %s", error)
+        else:
+            self._planner, self._model, self._loading = planner, model, threading.Lock()
+            self._output_names = frozenset(model.outputs)
+            return
         if isinstance(path_or_bytes, onnx.ModelProto):
             path_or_bytes = path_or_bytes.SerializeToString()
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **keywords)
-        self._divide(file)
 
-    def _divide(self, file: ModelFile | None) -> None:
-        self._division, self._output_names = None, [value.name for value in self.get_outputs()]
-        try:
-            if model := self._divisible(file):
-                inputs = {value.name: value.shape for value in self.get_inputs()}
-                threads = self.get_session_options().intra_op_num_threads
-                graph = Graph(model, self._evaluate)
-                self._division = Division.of(graph, inputs, self._start, threads, self._forced)
-        except Exception as error:  # ONNX Runtime has accepted the whole, and its errors have no common base
-            if self._forced:
-                raise
-            log.info("the whole model stays with ONNX Runtime: %s", error)
-
-    def _divisible(self, file: ModelFile | None) -> onnx.ModelProto | None:
-        options = self.get_session_options()
+    def _read(self, file: ModelFile | None, takes_all: bool) -> tuple[Model, dict[str, onnx.TensorProto]]:
+        """The model and its external initializers. A ValueError says why it stays whole."""
+        options = self._options.copy()
         if not file:
-            reason = "it is in ONNX Runtime's own format"
-        elif not any(
-            Node(node).operator in OPERATORS for *_, graph in scopes(file.model.graph) for node in graph.node
-        ):
-            reason = "it has no recurrent or Conv node"
-        elif others := self._other_providers():
-            reason = f"it runs on {others[0]}"
-        elif options.enable_profiling or options.optimized_model_filepath:
-            reason = "the options ask for its profile or its optimised file"
-        elif file.external_bytes > _LARGEST:
-            reason = f"it has more than {_LARGEST >> 30} GiB of external data"
-        else:
-            return file.with_external_data()
-        log.info("the whole model stays with ONNX Runtime: %s", reason)
-        return None
+            raise ValueError("it is in ONNX Runtime's own format")
+        operators = {node.op_type for scope in scopes(file.model.graph) for node in scope[-1].node}
+        if not takes_all and operators.isdisjoint(_LAYERS):
+            raise ValueError("it has no recurrent node and no convolution")
+        if options.enable_profiling or options.optimized_model_filepath:
+            raise ValueError("the options ask for its profile or its optimised file")
+        if file.external_bytes > _LARGEST:
+            raise ValueError(f"it has more than {_LARGEST >> 30} GiB of external data")
+        external = file.external_initializers()
+        return Model(file.with_external_data(may_lack=True)), external
 
-    def _other_providers(self) -> list[str]:
-        return [name for name in self.get_providers() if name not in (_CPU, _REMOTE)]
-
-    def _start(self, model: onnx.ModelProto, optimise: bool = True) -> Any:
-        options = self._sess.session_options  # a copy of the user's
-        if not _entry(options, "session.force_spinning_stop"):
-            options.add_session_config_entry("session.force_spinning_stop", "1")  # our threads come next
-        if not optimise:
-            options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.intra_op_num_threads = 1
-        elif all(node.op_type in _LIGHT for node in model.graph.node):  # each session has threads of its own
-            options.intra_op_num_threads = min(
-                options.intra_op_num_threads or get_num_threads(), _FEW_THREADS
-            )
-        options.log_severity_level = 4  # the whole has given its warnings, and will give any errors
-        return TheirSession(model.SerializeToString(), options, [_CPU], disabled_optimizers=self._disabled)
-
-    def _evaluate(self, model: onnx.ModelProto) -> list[Array]:
-        """Constants come through ONNX Runtime, as the options may replace initializers."""
-        return [np.array(value) for value in self._start(model, optimise=False).run(None, {})]
+    def __getattr__(self, name: str) -> Any:
+        """ONNX Runtime loads the whole model only when one of its own methods first needs it."""
+        if name.startswith("__") or "_loading" not in self.__dict__:
+            raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
+        with self._loading:
+            if name.startswith("_") and "_sess" not in self.__dict__:
+                self.__dict__.update(
+                    self._options.start(self._model.whole(), "whole").__dict__ | self.__dict__
+                )
+        return object.__getattribute__(self, name)
 
     @property
-    def nodes_taken(self) -> tuple[str, ...]:
-        """The recurrent and Conv nodes that `run` gives to recurra, unless its inputs are too small."""
-        return self._division.taken if self._division else ()
+    def _described(self) -> Any:
+        """A session that knows the model's metadata."""
+        return self._planner.survey.session if self._planner else super()
 
-    def time_in_our_nodes(self, input_feed: Mapping[str, Any]) -> float:
-        """The share of one run's time that recurra's nodes have; 0 if it goes to ONNX Runtime whole."""
-        division = self._division
-        return (
-            division.time_share(input_feed)
-            if division and division.verdict(input_feed) is Verdict.DIVIDED
-            else 0.0
-        )
+    def get_inputs(self) -> Any:
+        if planner := self._planner:
+            return planner.survey.session.get_inputs()[: len(planner.inputs)]
+        return super().get_inputs()
+
+    def get_outputs(self) -> Any:
+        if planner := self._planner:
+            return planner.survey.session.get_outputs()[: len(self._model.outputs)]
+        return super().get_outputs()
+
+    def get_modelmeta(self) -> Any:
+        return self._described.get_modelmeta()
+
+    def get_providers(self) -> Any:
+        return self._described.get_providers()
+
+    def get_provider_options(self) -> Any:
+        return self._described.get_provider_options()
+
+    def get_session_options(self) -> Any:
+        return self._options.copy() if self._planner else super().get_session_options()
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         super().set_providers(providers, provider_options)
-        if self._other_providers():
-            self._division = None
+        try:
+            _check_providers(super().get_providers())
+        except ValueError as error:
+            self._planner, self._reason = None, str(error)
+
+    @property
+    def nodes_taken(self) -> tuple[str, ...]:
+        """The names of the nodes that ran on recurra's kernels in the latest run.
+
+        Before the first run, they are those that inputs of a moderate size would give.
+        """
+        plan = self._planner and (self._planner.latest or self._planner.guess())
+        return tuple(dict.fromkeys(node.name for node in plan.taken)) if plan else ()
+
+    def explain(self, input_feed: Mapping[str, Any], runs: int = 5) -> Explanation:
+        """Time some runs. Print the result to see the regions, their shares, and what stayed behind."""
+        self.run(None, input_feed)
+        if not (planner := self._planner):
+            return Explanation.of_whole(self._reason)
+        values = planner.dense({name: _in_native_order(x) for name, x in input_feed.items()})
+        if values is None or not (plan := planner.latest):
+            return Explanation.of_whole(planner.failure or "the feeds are not one NumPy array for each input")
+        return Explanation.of(plan, [plan.seconds(values.copy(), planner.threads) for _ in range(runs)])
+
+    def time_in_our_nodes(self, input_feed: Mapping[str, Any]) -> float:
+        """The share of one run's time that recurra's regions have; 0 if it goes to ONNX Runtime whole."""
+        return self.explain(input_feed, runs=1).our_share
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The outputs named, or all of them."""
-        division = self._division
-        if run_options and (run_options.terminate or self._overridable_initializers):
-            division = None  # an adapter among the options can replace initializers
-        verdict = division and division.verdict(input_feed)
-        if division and verdict is Verdict.DIVIDED:
-            try:
-                return division.run(output_names, input_feed, run_options)
-            except Exception as error:
-                failure = error
-            results = super().run(output_names, input_feed, run_options)  # bad input gets its usual error
-            if self._forced:
-                raise failure
-            division.refuse(input_feed, failure)
+        if (
+            (planner := self._planner)
+            and (not output_names or self._output_names.issuperset(output_names))
+            and not (run_options and self._model.optional_inputs)  # an adapter there can replace initializers
+            and (values := planner.dense(input_feed)) is not None
+            and (results := planner.run(output_names or self._model.outputs, values, run_options)) is not None
+        ):
             return results
-        if verdict is Verdict.WHOLE:  # the feeds are checked, and skipping more checks repays the look-up
-            return self._sess.run(output_names or self._output_names, input_feed, run_options)
-        if verdict is Verdict.UNUSUAL:
-            input_feed = {name: _in_native_order(x) for name, x in input_feed.items()}
-        return super().run(output_names, input_feed, run_options)
+        feeds = {name: _in_native_order(x) for name, x in input_feed.items()}
+        return super().run(output_names, feeds, run_options)

@@ -153,7 +153,7 @@ def _resample(
     plain = zip(shape, y.layout.strides, x.layout.strides, strict=True)
     axes = walk.with_long_axis_last(walk.merged([a for n, a in enumerate(plain) if n not in tables]), 2)
     axes = walk.padded([*axes[:-1], *[(shape[n], y.layout.strides[n], 0) for n in tables], axes[-1]])
-    arguments = {}
+    arguments: dict[str, int] = {}
     for number, (axis, table) in enumerate(tables.items()):
         names = (f"indices{number}", f"weights{number}", f"taps{number}", f"x_stride{number}")
         arguments.update(zip(names, (*table, x.layout.strides[axis]), strict=True))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from recurra.cells.graph import Node
 from recurra.cpu.expressions import evaluate
-from recurra.cpu.small.walk import Lanes, Walk
+from recurra.cpu.small.walk import Lanes, Walk, as_stored
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, loop
 from recurra.jit.values import (
@@ -68,9 +68,8 @@ def reduce_along(signature: Signature, kind: str, node: Node, dtypes: tuple[str,
         result = total.get()
         while (half := result.lanes // 2) > 0:
             result = _combine(kind, result.slice(0, half), result.slice(half, half))
-        y[line.piece * task.integer("piece_stride")] = result / task.integer("divisor").signed_to(
-            walk.element
-        )
+        result /= task.integer("divisor").signed_to(walk.element)
+        y[line.piece * task.integer("piece_stride")] = as_stored(y, result)
 
 
 def reduce_across(signature: Signature, kind: str, node: Node, dtypes: tuple[str, ...], rank: int) -> None:

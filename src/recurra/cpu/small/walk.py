@@ -13,7 +13,22 @@ from recurra.jit.compiler import Kernel
 from recurra.jit.control import Variable, loop, repeat_while, when
 from recurra.jit.shuffles import concatenate
 from recurra.jit.storage import ITEMSIZES, stored
-from recurra.jit.values import FLOATS, I8, I32, Pointer, Value, constant, minimum, target, vector
+from recurra.jit.values import (
+    F32,
+    F64,
+    FLOATS,
+    I8,
+    I32,
+    Pointer,
+    Type,
+    Value,
+    builder,
+    constant,
+    minimum,
+    target,
+    type_of,
+    vector,
+)
 from recurra.runtime.recording import Recording
 from recurra.runtime.task import Task
 
@@ -22,6 +37,18 @@ _FEWEST_AXES = 4  # shapes are padded to this, so that most share a kernel
 _PIECE, _STRIDED_PIECE = 2048, 64  # numbers; the cache lines of a strided piece wait for the next rows
 
 Axis = tuple[int, ...]  # its size, and then each array's stride
+
+
+def _as(element: Type, value: Value) -> Value:
+    if value.element == element:
+        return value
+    convert = builder().fpext if element == F64 else builder().fptrunc
+    return Value(convert(value.raw, type_of(element, value.lanes)))
+
+
+def as_stored(pointer: Pointer, value: Value) -> Value:
+    """A kernel computes in float64 if any of its arrays has that type."""
+    return _as(F64 if pointer.element == F64 else F32, value)
 
 
 class Array:
@@ -71,15 +98,17 @@ class Lanes:
         found = Variable(constant(0, self._element, self._count))
         is_adjacent = step > 0 if self._is_simple else self._is_adjacent(step)
         with when(is_adjacent):
-            found.set((line + self._start).load(self._count))
+            found.set(_as(self._element, (line + self._start).load(self._count)))
         with when(~is_adjacent):
             if self._is_simple:
-                found.set(line.load(1).shuffle([0] * self._count))
+                found.set(_as(self._element, line.load(1)).shuffle([0] * self._count))
             else:
-                found.set(concatenate([(line + place * step).load(1) for place in self._places()]))
+                numbers = [(line + place * step).load(1) for place in self._places()]
+                found.set(_as(self._element, concatenate(numbers)))
         return found.get()
 
     def store(self, line: Pointer, step: Value, value: Value) -> None:
+        value = as_stored(line, value)
         if self._is_simple:
             line[self._start] = value
             return
@@ -105,7 +134,7 @@ class Walk:
         lines, tasks, pieces = (task.integer(name) for name in ("lines", "tasks", "pieces"))
         line, end = Variable(lines * task.index // tasks), lines * (task.index + 1) // tasks
         with repeat_while(lambda: line.get() < end):
-            rest, place = line.get(), []
+            rest, place = line.get(), list[Value]()
             for size in (rows, pieces, *reversed(outer)):
                 rest, place = rest // size, [rest % size, *place]
             *indices, piece, first_row = place

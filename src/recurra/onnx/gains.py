@@ -1,0 +1,91 @@
+"""About how many cycles a node saves on our kernels, and what taking turns with ONNX Runtime costs.
+
+Cycles are summed over threads. Those of our convolutions and products are the planner's own estimate.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from recurra.descriptors.conv import ConvDescriptor
+from recurra.jit import targets
+from recurra.onnx import lowering
+from recurra.onnx.layers import GATES, QUANTIZED
+from recurra.onnx.model import Node
+from recurra.operators.conv.forward import cycles
+
+Shapes = Callable[[str], tuple[int, ...]]
+
+_THEIR_SHARE_OF_PEAK = {3: 0.65, 4: 0.85, 5: 0.6}  # in a convolution, by the rank of its input
+_THEIR_SHARE_IN_PRODUCTS = 0.85
+_THEIR_NODE = 2_500  # to start any node
+_THEIR_CONVOLUTION = 10_000
+_THEIR_WEIGHT = 0.5  # outside images, it reads each weight as it lies for each row of a batch
+_THEIR_NUMBER = 0.3  # to read or write one
+_THEIR_STEP, _THEIR_UNIT = 1_000, 10  # in a recurrent node, beyond ours: for each step, and each unit in it
+_ARRAY = 5_000  # to hand one over
+_TURN = 100_000  # to wake the other side's threads, and then ours
+_LAYER_PREPARED, _NODE_PREPARED = 300_000, 30_000  # for a new length
+
+
+def _peak() -> int:
+    """Multiply-adds in a cycle."""
+    return 2 * targets.current().lanes(4)
+
+
+def _of_convolution(node: Node, shape: Shapes) -> float:
+    x, weights, y = shape(node.input(0)), shape(node.input(1)), shape(node.writes[0])
+    attributes, transposed = node.attributes, node.operator == "ConvTranspose"
+    strides, dilations = (attributes.get(name) or 1 for name in ("strides", "dilations"))
+    descriptor = ConvDescriptor.of(
+        weights, "float32", strides, 0, dilations, attributes.get("group", 1), transposed
+    )
+    sides = [(n - 1) * axis.stride + axis.reach for n, axis in zip(y[2:], descriptor.axes, strict=True)]
+    products = math.prod(x if transposed else y) * math.prod(weights[1:])
+    theirs = products / (_peak() * _THEIR_SHARE_OF_PEAK[len(x)]) + _THEIR_NUMBER * (
+        math.prod(x) + math.prod(y)
+    )
+    theirs += _THEIR_CONVOLUTION + _THEIR_WEIGHT * math.prod(weights) * (len(x) != 4) * x[0]
+    return theirs - cycles(descriptor, x if transposed else (*x[:2], *sides))
+
+
+def _of_product(node: Node, shape: Shapes) -> float:
+    y, weights = shape(node.writes[0]), math.prod(shape(node.input(1)))
+    rows, inputs = math.prod(y[:-1]), weights // y[-1]
+    ours = cycles(ConvDescriptor.of((y[-1], inputs, 1), "float32"), (1, inputs, rows))
+    return max(rows * weights / (_peak() * _THEIR_SHARE_IN_PRODUCTS), _THEIR_NUMBER * weights) - ours
+
+
+def _of_recurrence(node: Node, shape: Shapes) -> float:
+    (steps, batch, _), (directions, *matrix) = shape(node.input(0)), shape(node.input(2))
+    hidden = matrix[node.operator != QUANTIZED]
+    return directions * steps * (_THEIR_STEP + _THEIR_UNIT * GATES[node.operator] * batch * hidden)
+
+
+def of_node(node: Node, shape: Shapes, is_constant: Callable[[str], bool]) -> float:
+    is_product = node.operator in lowering.PRODUCTS
+    if node.operator not in lowering.LAYERS and not is_product:
+        is_fused = node.operator not in lowering.MOVES
+        return _THEIR_NODE + _THEIR_NUMBER * math.prod(shape(node.writes[0])) * is_fused
+    estimate = _of_product if is_product else _of_recurrence if node.operator in GATES else _of_convolution
+    try:
+        gain = estimate(node, shape) + _THEIR_NODE
+    except (ValueError, LookupError, ZeroDivisionError):  # tracing it will say why it has no kernel
+        return 0
+    if is_constant(node.input(1)):
+        return gain
+    return gain - math.prod(shape(node.input(1)))  # its weights are packed, or compared, at each run
+
+
+def of_crossing(numbers: int) -> float:
+    """For an array that is handed over, and so must have ONNX's layout."""
+    return _ARRAY + _THEIR_NUMBER * numbers
+
+
+def of_handing_over(threads: int) -> float:
+    return _TURN * threads
+
+
+def of_preparing(nodes: Sequence[Node], threads: int) -> float:
+    """For a new length. The other threads wait meanwhile."""
+    layers = sum(node.operator in lowering.LAYERS or node.operator in lowering.PRODUCTS for node in nodes)
+    return threads * (_LAYER_PREPARED * layers + _NODE_PREPARED * len(nodes))

@@ -1,0 +1,132 @@
+"""Finding or making the plan for a run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recurra.onnx.leftovers import Leftovers
+from recurra.onnx.model import Model
+from recurra.onnx.options import Options
+from recurra.onnx.partition import Partition
+from recurra.onnx.plan import Plan, check_terminate, log
+from recurra.onnx.regions import Shared
+from recurra.onnx.survey import Refused, Survey
+from recurra.runtime import machine
+from recurra.runtime.call import Signatures
+from recurra.runtime.memory import Array
+
+_MOST_PLANS = 16
+_GUESSED_LENGTH = 64
+
+
+class Planner:
+    """`latest` is the plan of the latest run, or None."""
+
+    def __init__(self, model: Model, options: Options, takes_all: bool, allow_tf32: bool) -> None:
+        self.survey, self._options, self._takes_all = Survey(model, options), options, takes_all
+        self.inputs = [value.name for value in model.inputs]
+        if odd := [name for name in self.inputs if name not in self.survey.elements]:
+            raise ValueError(f"its input {odd[0]!r} is not a tensor of plain numbers")
+        self._switches = self.survey.switches * any(node.operator == "If" for node in model.nodes)
+        self._threads = min(options.threads, machine.available_cpus())
+        self._shared, self._sessions = Shared(allow_tf32), dict[Any, Leftovers]()
+        self._plans: list[Plan] = []
+        self._chosen: Signatures[Plan] = Signatures()
+        self._planning = threading.Lock()
+        self.latest: Plan | None = None
+        self.failure = ""  # why no plan can be made
+
+    @property
+    def threads(self) -> int:
+        return self._threads or machine.get_num_threads()
+
+    def dense(self, feeds: Mapping[str, Any]) -> dict[str, Array] | None:
+        """None unless there is one NumPy array for each input, and nothing else."""
+        if len(feeds) != len(self.inputs):
+            return None
+        values = {}
+        for name in self.inputs:
+            if not isinstance(x := feeds.get(name), np.ndarray):
+                return None
+            values[name] = x if x.flags.carray else np.require(x, requirements=["C", "A"])
+        return values
+
+    def run(self, names: Sequence[str], values: dict[str, Array], run_options: Any) -> list[Array] | None:
+        """None if the run is for ONNX Runtime's whole model."""
+        signature = (
+            *[(x.shape, x.dtype) for x in values.values()],
+            *[values[name].tobytes() for name in self._switches],
+        )
+        if known := self._chosen.get(signature):
+            try:
+                self.latest = known
+                return known.run(names, values.copy(), self.threads, run_options) if known.steps else None
+            except Exception:  # ONNX Runtime's errors have no common base, and the search finds the cause
+                check_terminate(run_options)
+        values = {name: x.astype(x.dtype.newbyteorder("="), copy=False) for name, x in values.items()}
+        with self._planning:
+            plan, results = self._search(names, values, known, run_options)
+        self.latest = plan
+        if plan and all(x.dtype == dtype for x, (_, dtype) in zip(values.values(), signature, strict=False)):
+            self._chosen.keep(signature, plan)
+        return results
+
+    def _search(
+        self, names: Sequence[str], values: dict[str, Array], failed: Plan | None, run_options: Any
+    ) -> tuple[Plan | None, list[Array] | None]:
+        """The first plan that runs. Before a new one is made, ONNX Runtime raises its error for bad feeds."""
+        plan: Plan | None
+        for plan in self._plans:
+            try:
+                if plan is not failed and plan.covers(values):
+                    return plan, plan.run(
+                        names, values.copy(), self.threads, run_options
+                    ) if plan.steps else None
+            except Exception as error:
+                check_terminate(run_options)
+                log.debug("a plan does not suit these inputs: %r", error)
+        if self.failure or len(self._plans) >= _MOST_PLANS:
+            return None, None
+        plan = results = None
+        try:
+            plan = self.make(values, run_options)
+            plan.divide(self._shared, self._options, self._sessions)
+            results = plan.run(names, values.copy(), self.threads, run_options) if plan.steps else None
+        except Refused as refusal:
+            raise refusal.args[0] from None
+        except Exception as error:
+            check_terminate(run_options)
+            if self._takes_all:
+                raise
+            log.info("the whole model stays with ONNX Runtime: %s", error)
+            if not plan:
+                self.failure = str(error) or repr(error)
+                return None, None
+            plan.give_up(str(error))
+        self._plans.append(plan)
+        return plan, results
+
+    def make(self, values: Mapping[str, Array], run_options: Any = None) -> Plan:
+        survey = self.survey
+        seen = survey.look(values, run_options)
+        while inner := survey.following(seen):
+            survey, seen = inner, inner.look(values, run_options)
+        return Plan(survey, seen, Partition(survey, seen, self._shared, self.threads, self._takes_all))
+
+    def guess(self) -> Plan | None:
+        """A plan for feeds of ones, whose open sizes are 1 on the first axis and moderate on others."""
+        feeds = {}
+        for name in self.inputs:
+            declared = enumerate(self.survey.declared[name])
+            shape = [
+                size if isinstance(size, int) else _GUESSED_LENGTH if axis else 1 for axis, size in declared
+            ]
+            feeds[name] = np.ones(shape, self.survey.dtype(name))
+        try:
+            return self.make(feeds)
+        except Exception:  # the model refuses such feeds
+            return None
