@@ -43,7 +43,7 @@ def install(monkeypatch):
     """Give jobs guarded copies of their arrays, and guarded scratch."""
     run_call = PreparedCall.run
 
-    def guarded_call(self, *values):
+    def guarded_call(self, *values, **options):
         """An array that is given twice is still one array."""
         sizes, written = {}, set()
         for slot, value in zip(self.slots, values, strict=True):
@@ -55,7 +55,7 @@ def install(monkeypatch):
             copies[value].ctypes.data if slot.nbytes and value else value
             for slot, value in zip(self.slots, values, strict=True)
         ]
-        outcome = run_call(self, *moved)
+        outcome = run_call(self, *moved, **options)
         for address, copy in copies.items():
             if address in written:
                 _bytes_at(address, len(copy))[:] = copy
