@@ -62,11 +62,11 @@ class Block(NamedTuple):
         for line in loop(0, self.lines, self.lanes):
             lines = minimum(self.lines - line, self.lanes)
             for column, count in self.vectors():
-                if count is None and self.unrolls:
+                if self.unrolls:
                     with when(lines.equals(self.lanes)):
-                        yield line, self.lanes, column, None
+                        yield line, self.lanes, column, count
                     with when(lines < self.lanes):
-                        yield line, lines, column, None
+                        yield line, lines, column, count
                 else:
                     yield line, lines, column, count
 

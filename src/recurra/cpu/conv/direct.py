@@ -32,6 +32,7 @@ from recurra.runtime.memory import Array, round_up
 from recurra.runtime.recording import Named, Recording, Routine
 
 CHUNK = 64  # outputs that a strip holds, so that an image gets whole cache lines
+_LANEWISE_CHUNK = 256  # with so little arithmetic, long runs of memory matter more
 _PAIR_BYTES = 16
 
 
@@ -96,7 +97,11 @@ class Direct(NamedTuple):
 
     def chunk(self, problem: Problem) -> int:
         c = problem.channels
-        return min(c.panels * c.width, round_up(CHUNK, c.width))
+        most = (
+            round_up(_LANEWISE_CHUNK if c.is_lanewise and not problem.x_is_planar else CHUNK, c.width)
+            // c.width
+        )
+        return c.width * -(-c.panels // -(-c.panels // most))
 
     def _held_inputs(self, problem: Problem) -> int:
         return self.chunk(problem) if problem.channels.is_lanewise else problem.channels.inputs
@@ -132,7 +137,9 @@ class Direct(NamedTuple):
     ) -> Named:
         c, chunk, layout = problem.channels, self.chunk(problem), x.buffer.layout
         patch, is_planar = blocking.patch, problem.x_is_planar and not c.is_lanewise
-        x_strip = Strip.of([a.x for a in problem.axes], patch, c, self._held_inputs(problem), is_planar)
+        held = self._held_inputs(problem)
+        is_dense = not (c.is_lanewise or problem.x_is_planar) and held < c.lanes
+        x_strip = Strip.of([a.x for a in problem.axes], patch, c, held, is_planar, is_dense)
         y_strip = Strip.of([a.y for a in problem.axes], patch, c, chunk, False)
         phases, terms = term_tables(c, problem.axes, problem.kernel, x_strip, y_strip)
         sizes = {"x": x_strip.size * c.itemsize, "y": y_strip.size * c.itemsize, "staging": staging}

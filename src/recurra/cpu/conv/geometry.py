@@ -197,9 +197,17 @@ class Strip(NamedTuple):
 
     @staticmethod
     def of(
-        footprints: Sequence[Footprint], patch: PatchSize, c: Channels, channels: int, is_planar: bool
+        footprints: Sequence[Footprint],
+        patch: PatchSize,
+        c: Channels,
+        channels: int,
+        is_planar: bool,
+        is_dense: bool = False,
     ) -> "Strip":
-        """With room for whole vectors of `channels`, and for a widest panel of pixels past the last."""
+        """With room for whole vectors of `channels`, and for a widest panel of pixels past the last.
+
+        Pixels that are `is_dense` have no gaps, so that a row of them is copied as one line.
+        """
         pitches, strides, pixels = [], [], 1
         for footprint, (steps, lattices) in zip(footprints[::-1], patch[::-1], strict=True):
             pitches.append(lattices + footprint.extra_points)
@@ -208,6 +216,8 @@ class Strip(NamedTuple):
         if is_planar:
             plane = c.odd_lines(pixels + c.lanes * targets.current().panel_vectors)
             sizes = 1, plane, plane * channels
+        elif is_dense:
+            sizes = channels, 1, channels * pixels + c.lanes
         else:
             pixel = round_up(channels, c.lanes)
             pixel = c.odd_lines(pixel) if pixel * c.itemsize > 2 * LINE else pixel

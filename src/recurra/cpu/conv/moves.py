@@ -201,14 +201,22 @@ class _Move:
 
     def block(self, place: _Place, pixels: Value, is_planar: bool) -> Block:
         pixel_size, form = self.arguments.integer("strip.pixel"), self.form
+        lines, length = (self.channels, pixels) if is_planar else (pixels, self.channels)
+        if not (is_planar or form.strip_is_planar or form.image_is_planar):
+            is_one_line = pixel_size.equals(length)
+            for index, (_, kind) in enumerate(form.arrays):
+                is_one_line &= self.strides(index)[0].equals(length * kind if kind != _GATHERED else -1)
+            lines, length = select(is_one_line, 1, lines), select(is_one_line, lines * length, length)
+        is_short = len(in_order([form.expression])) <= _SHORT_EXPRESSION
         return Block(
-            *((self.channels, pixels) if is_planar else (pixels, self.channels)),
+            lines,
+            length,
             self.strip + place.pixel * pixel_size,
             self.arguments.integer("strip.channel") if form.strip_is_planar else pixel_size,
             self.lanes,
             transposes=is_planar != form.strip_is_planar,
-            unrolls=len(in_order([form.expression])) <= _SHORT_EXPRESSION
-            and all(kind != _GATHERED for _, kind in form.arrays),
+            unrolls=is_short
+            and all(kind != _GATHERED and dtype == form.sum_type for dtype, kind in form.arrays),
         )
 
     def list(self, place: _Place, pixels: Value) -> None:

@@ -25,7 +25,7 @@ Algorithm: TypeAlias = Direct | Planar | Winograd
 
 _WORTH_A_THREAD = 12_000  # cycles
 _LONGEST_RUN = 32  # lattices of a dilation that a patch takes together
-_WIDE = 64  # cells; a patch is at least this wide before it grows down
+_WIDE, _WIDE_PLANES = 32, 256  # cells; a patch is at least this wide before it grows down
 _WORTH_TRYING = 4  # blockings
 _MOST_SHARES = 32  # of the weights' gradient
 _PARTIAL_SUM_BYTES = 16 << 20
@@ -83,6 +83,7 @@ def _evenly(total: int, wanted: float) -> int:
 def _patch(problem: Problem, tile: Sequence[int], extents: PatchSize, tiles: float) -> PatchSize:
     """About `tiles` of them. Memory is quick in long runs, so the last axis fills first."""
     patch: list[tuple[int, int]] = []
+    wide = _WIDE_PLANES if problem.x_is_planar or problem.y_is_planar else _WIDE
     # Rows that a kernel's height makes a patch read again should be few beside its own.
     wanted = [
         min(steps // side, -(-3 * cells.x.extra_rows // (2 * side))) or 1
@@ -91,7 +92,7 @@ def _patch(problem: Problem, tile: Sequence[int], extents: PatchSize, tiles: flo
     for axis in reversed(range(len(tile))):
         (steps, all_lattices), side, is_last = extents[axis], tile[axis], not patch
         own = tiles / math.prod(wanted[:axis])
-        own = max(own, min(tiles, _WIDE / side / 2)) if is_last else max(own, min(tiles, wanted[axis]))
+        own = max(own, min(tiles, wide / side)) if is_last else max(own, min(tiles, wanted[axis]))
         lattices = _evenly(all_lattices, max(own / wanted[axis], _LONGEST_RUN * is_last))
         count = _evenly(steps // side, own / lattices)
         patch.append((count * side, lattices))

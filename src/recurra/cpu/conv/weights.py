@@ -8,7 +8,7 @@ from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, loop, when
 from recurra.jit.shuffles import lane_sums
-from recurra.jit.storage import stored
+from recurra.jit.storage import ITEMSIZES, stored
 from recurra.jit.values import (
     FLOATS,
     I8,
@@ -105,7 +105,15 @@ def _move_panel(
             )
 
     for index in loop(blocks):
-        block = Block(lines, length, panel + index * panel_stride, stride, lanes, neighbours != "outputs")
+        block = Block(
+            lines,
+            length,
+            panel + index * panel_stride,
+            stride,
+            lanes,
+            neighbours != "outputs",
+            ITEMSIZES[dtype] == itemsize,
+        )
         move_block(array + index * array_stride, block)
     if unpacks:
         total = signature.pointer(element)

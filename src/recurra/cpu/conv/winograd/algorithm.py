@@ -141,7 +141,7 @@ class Winograd(NamedTuple):
             size, held = c.packed_bytes / c.groups, held + p.u_slab * c.itemsize
             once *= 1 if setting.is_gradient else patches
         elif setting.is_live:
-            once += size * c.groups / 10
+            once += size * c.groups / 2  # made, and then read by another core
         reading = weight_cycles(c, size, patches, setting._replace(cache=2 * (setting.cache - held)))
         spilled = max(0.0, 1 - 0.8 * setting.cache / held) * held * (1 + p.chunks * p.phases / 2)
         outputs = (
