@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations
 from torch.utils._pytree import tree_leaves
 from torch_samples import assert_alike, floats, randn
 
+from recurra.operators.conv import weights
 from recurra.torch import accelerate, explain, freeze, quantize
 from recurra.torch.compiler import fused
 
@@ -217,6 +218,17 @@ def test_modules_that_share_a_graph_keep_their_own_weights_and_can_be_freed(buil
     storage = weakref.ref(models.pop(1).weight.untyped_storage())
     gc.collect()
     assert storage() is None
+
+
+@torch.no_grad()
+def test_new_lengths_neither_trace_again_nor_pack_again(builds, monkeypatch):
+    packs, pack = [], weights.PackedWeights.__init__
+    monkeypatch.setattr(weights.PackedWeights, "__init__", lambda *given: packs.append(1) or pack(*given))
+    model = nn.Conv1d(32, 32, 3)
+    ours = compiled(freeze(copy.deepcopy(model)))
+    for length in (20, 30, 5000, 7):
+        assert_same(ours(x := torch.randn(1, 32, length)), model(x), 2e-6)
+    assert len(builds) == 2 and len(packs) == 1
 
 
 def tagger(m, x):

@@ -1,5 +1,6 @@
 """The convolution kernels under autograd: a Function for eager calls, and an operator for compilers."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -7,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from recurra.torch.base import differentiate_slowly, needs_slow_backward
 from recurra.torch.conv_call import Options, gradients, prepared
@@ -75,6 +78,12 @@ def _backward(options: str, x: Tensor, weight: Tensor, dy: Tensor, needed: list[
 
 @convolution.register_fake
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, options: str) -> Tensor:
+    """PyTorch's own rule asks which of its kernels would run, and so ties a graph to a range of sizes."""
+    is_first = all(suggest_memory_format(each) is torch.contiguous_format for each in (x, weight))
+    if is_first and not has_free_unbacked_symbols(x):
+        with contextlib.suppress(ValueError):
+            d = from_json(options).describe(tuple(map(int, weight.shape)), "float32")
+            return x.new_empty(d.output_shape(x.shape))
     return _on_pytorch(from_json(options), x, weight, bias)
 
 

@@ -53,7 +53,8 @@ class _Packed:
         given = nodes.find_nodes(op="placeholder")
         self._inputs, self._weights = given[: len(given) - len(weights)], given[len(given) - len(weights) :]
         self._constants = {node: each.detach() for node, each in zip(self._weights, weights, strict=True)}
-        self._settings, self._panels, self._programs = settings, dict[Any, Any](), list[_Program]()
+        self._settings, self._programs = settings, list[_Program]()
+        self.panels: dict[Any, Any] = {}
         self.warm = Signatures[_Warm]()
 
     def _computed(self, node: fx.Node) -> Any:
@@ -66,7 +67,7 @@ class _Packed:
         return tree_map(lambda each: graph.constant(to_array(each)), self._computed(node))
 
     def _build(self, inputs: Sequence[Any], fixed: list[Any]) -> _Program:
-        builder = graph.Builder(packed=self._panels)
+        builder = graph.Builder(packed=self.panels)
         given = {
             node: declare(builder, node, numbers_of(each))
             for node, each in zip(self._inputs, inputs, strict=True)
@@ -103,6 +104,21 @@ class _Packed:
         built = self._build(inputs, fixed)
         self._programs = [built, *self._programs[: _MOST_PROGRAMS - 1]]
         return built.program.sized(varying), built.results
+
+
+_latest = weakref.WeakValueDictionary[tuple[int, ...], Kept[_Packed]]()  # by the weights' addresses
+
+
+def _keep(nodes: fx.Graph, weights: Sequence[Tensor], allow_tf32: bool) -> Kept[_Packed]:
+    """Dynamo may trace a model several times. Those graphs share their packed weights."""
+    frozen = base.frozen_settings(weights)
+    settings = Call("", allow_tf32 or bool(frozen and frozen.allow_tf32), bool(frozen and frozen.quantized))
+    kept = Kept(weights, lambda: _Packed(nodes, weights, settings), may_sample=bool(frozen))
+    key = tuple([each.data_ptr() for each in weights])
+    if (other := _latest.get(key)) and other.is_current(weights):
+        kept.packed.panels = other.packed.panels
+    _latest[key] = kept
+    return kept
 
 
 def _prepare(kept: Kept[_Packed], inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Warm:
@@ -171,13 +187,7 @@ class Fused:
         owner.kept = None
         if not owner.patience.allows_packing():
             raise ValueError("its weights change at nearly every call, so its layers run one by one")
-        frozen = base.frozen_settings(weights)
-        settings = Call(
-            "", self._allow_tf32 or bool(frozen and frozen.allow_tf32), bool(frozen and frozen.quantized)
-        )
-        owner.kept = kept = Kept(
-            weights, lambda: _Packed(self._nodes, weights, settings), may_sample=bool(frozen)
-        )
+        owner.kept = kept = _keep(self._nodes, weights, self._allow_tf32)
         return self._run(kept, inputs, kept.unchecked)
 
     def _run(self, kept: Kept[_Packed], inputs: Sequence[Any], watched: list[int]) -> list[Any]:
