@@ -12,10 +12,10 @@ import onnx
 import onnxruntime
 import pronounce
 import torch
-from fetch import file_from_wheel
 
 import recurra
 import recurra.onnx
+from recurra.bench.downloads import file_from_wheel
 from recurra.bench.onnx_peers import recurrent_model
 from recurra.bench.precision_suites import onnx_runtime_int8, torch_int8
 from recurra.bench.rows import Row

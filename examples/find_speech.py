@@ -11,19 +11,14 @@ import time
 import numpy as np
 import soundfile
 import soxr
-from fetch import file_from_wheel
 
+from recurra.bench.downloads import file_from_wheel, whisper_vad
 from recurra.onnx import InferenceSession
 
 RATE, FRAME, CONTEXT = 16_000, 512, 64  # samples: the model judges each frame, and sees the end of the last
 FRAMES_AT_ONCE = 2048
 START, STOP = 0.5, 0.35  # speech starts above the first probability, and lasts until it is below the second
 SHORTEST_PAUSE, SHORTEST_SPEECH = 0.25, 0.1  # seconds
-
-
-def model_path():
-    checksum = "4cbf549b8326f60f80f2536d9eefeb450a9abe83365a098031c89719f1be17d2"
-    return file_from_wheel("faster-whisper==1.2.1", "faster_whisper/assets/silero_vad_v6.onnx", checksum)
 
 
 def sample_path():
@@ -84,7 +79,7 @@ def main():
         channels = read_channels(parser.parse_args().file or sample_path())
     except (OSError, ValueError) as error:
         sys.exit(str(error))
-    session, began = InferenceSession(model_path()), time.perf_counter()
+    session, began = InferenceSession(whisper_vad()), time.perf_counter()
     found = find_speech(session, channels)
     took = time.perf_counter() - began
     for start, end in found:

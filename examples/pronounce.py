@@ -9,9 +9,9 @@ import timeit
 import unicodedata
 
 import numpy as np
-from fetch import file_from_wheel
 
 import recurra
+from recurra.bench.downloads import file_from_wheel
 
 WORDS = "recurrent network pronunciation knight through activationist squirrel winograd".split()  # noqa: SIM905
 LETTERS = ["<pad>", "<unk>", "</s>", *string.ascii_lowercase]

@@ -22,12 +22,12 @@ def example():
 
 @pytest.fixture(scope="module")
 def session(example):
-    return InferenceSession(example.model_path(), take="all")
+    return InferenceSession(example.whisper_vad(), take="all")
 
 
 def test_the_real_model_gives_onnx_runtimes_probabilities(example, session, monkeypatch):
     (samples,) = example.read_channels(example.sample_path())
-    expected = example.speech_probabilities(onnxruntime.InferenceSession(example.model_path()), samples)
+    expected = example.speech_probabilities(onnxruntime.InferenceSession(example.whisper_vad()), samples)
     monkeypatch.setattr(example, "FRAMES_AT_ONCE", 400)
     np.testing.assert_allclose(example.speech_probabilities(session, samples), expected, rtol=0, atol=1e-4)
     assert any("rnn" in name.lower() or "lstm" in name.lower() for name in session.nodes_taken)

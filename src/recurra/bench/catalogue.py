@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from recurra import cells
-from recurra.bench import cuda_rows, layer_rows
+from recurra.bench import cuda_rows, graph_rows, layer_rows
 from recurra.bench.rows import CONV_ROWS, ROWS, cell_rows, parse, parse_cell, parse_conv
 from recurra.bench.suites import Heat
 from recurra.descriptors import checks
@@ -33,6 +33,7 @@ _WIDE = [row for row in ROWS if row.hidden >= 256]
 _VARIANTS = (
     "own_lstm layer_norm_lstm layer_norm_gru heads input_dropout recurrent_dropout weight_dropout zoneout"
 )
+_ONNX_MODELS = ("kokoro", "piper", "hifigan", "whisper-vad", "silero", "dnsmos", "unet", "rrdb", "resnet50")
 _NETWORKS = ("resnet18", "vgg16", "crnn", "hifigan", "tcn", "unet3d")
 _COMPILED = ("hifigan", "encodec", "unet", "rrdb", "resnet18", "resnet50", "unet3d", "crnn")
 
@@ -74,6 +75,15 @@ SUITES = {
         "files exported from PyTorch against ONNX Runtime",
         "onnx_suites:exported",
         [r for r in ROWS if not r.proj],
+    ),
+    "onnx-models": Suite(
+        "whole models against ONNX Runtime and OpenVINO; it downloads 400 MB",
+        "onnx_models:whole",
+        [*map(_Named, _ONNX_MODELS)],
+        lambda text: _Named(checks.choice("the row", text, _ONNX_MODELS)),
+    ),
+    "graphs": Suite(
+        "random ONNX graphs against ONNX Runtime", "onnx_suites:drawn", graph_rows.ROWS, graph_rows.parse
     ),
     "conv": Suite(
         "convolution from NumPy against every peer", "conv_suites:inference", CONV_ROWS, parse_conv

@@ -11,7 +11,7 @@ from recurra.bench.catalogue import SUITES
 _SHARES = {
     "numpy": 8, "live": 3, "train": 4, "onnx": 2, "int8": 1, "bfloat16": 1, "cells": 1,
     "conv": 4, "conv-first": 2, "conv-train": 2, "conv-int8": 1,
-    "sequences": 6, "sequences-train": 3, "images": 3, "blocks": 3,
+    "sequences": 6, "sequences-train": 3, "images": 3, "blocks": 3, "graphs": 4,
 }  # fmt: skip
 _MOST_OPERATIONS, _MOST_NUMBERS = 1e9, 1 << 23  # so that a problem takes seconds
 
@@ -69,6 +69,18 @@ def _layer(generator: random.Random, suite: str) -> dict[str, int]:
 def _text(generator: random.Random, suite: str) -> str:
     if suite in ("sequences", "sequences-train", "images", "blocks"):
         return ",".join(f"{name}={value}" for name, value in _layer(generator, suite).items())
+    if suite == "graphs":
+        dimensions = generator.choice([1, 2])
+        fields = {
+            "seed": generator.randrange(1 << 20),
+            "steps": _size(generator, 60),
+            "dimensions": dimensions,
+        }
+        fields |= {
+            "channels": _size(generator, 256),
+            "side": _size(generator, {1: 20_000, 2: 128}[dimensions]),
+        }
+        return ",".join(f"{name}={value}" for name, value in fields.items())
     if suite.startswith("conv"):
         limits = {"batch": 32, "input": 1024, "output": 1024, "side": 256}
         return ",".join(f"{name}={_size(generator, most)}" for name, most in limits.items())

@@ -1,7 +1,7 @@
 """ONNX Runtime and OpenVINO as contestants. Both run an ONNX model."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -85,7 +85,7 @@ def openvino_core() -> Any:
     return openvino.Core()
 
 
-def in_openvino(model: bytes, feeds: dict[str, Array], threads: int, precision: str = "f32") -> Contestant:
+def openvino_runner(model: bytes, threads: int, precision: str = "f32") -> Callable[[dict[str, Array]], Any]:
     core = openvino_core()
     settings = {
         "INFERENCE_NUM_THREADS": threads,
@@ -94,7 +94,12 @@ def in_openvino(model: bytes, feeds: dict[str, Array], threads: int, precision: 
     }
     settings["ENABLE_CPU_PINNING"] = False  # it would pin the thread that every contestant is called from
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    return Contestant("openvino", f"{threads} thread(s)", lambda: request.infer(feeds, share_inputs=True)[0])
+    return lambda feeds: request.infer(feeds, share_inputs=True)
+
+
+def in_openvino(model: bytes, feeds: dict[str, Array], threads: int, precision: str = "f32") -> Contestant:
+    run = openvino_runner(model, threads, precision)
+    return Contestant("openvino", f"{threads} thread(s)", lambda: run(feeds)[0])
 
 
 def contestants(model: bytes, feeds: dict[str, Array], thread_counts: list[int]) -> Iterator[Contestant]:

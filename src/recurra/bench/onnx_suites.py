@@ -1,4 +1,4 @@
-"""The recurrent rows as files exported from PyTorch."""
+"""The recurrent rows as files exported from PyTorch, and random graphs."""
 
 import io
 import warnings
@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from recurra.bench import onnx_peers, torch_peers
+from recurra.bench import onnx_draws, onnx_peers, torch_peers
+from recurra.bench.graph_rows import GraphRow
 from recurra.bench.race import Contestant
 from recurra.bench.rows import Row
-from recurra.bench.suites import Heat, in_float64
+from recurra.bench.suites import Heat, in_float64, thread_counts
 from recurra.numpy.rnn import RNN
 from recurra.onnx import InferenceSession
 from recurra.runtime.memory import Array
@@ -39,6 +40,20 @@ def export(module: torch.nn.Module, feeds: dict[str, Array]) -> bytes:
     return file.getvalue()
 
 
+def _ours(session: InferenceSession, feeds: dict[str, Array]) -> Contestant:
+    session.run(None, feeds)
+    return Contestant("recurra", f"{len(session.nodes_taken)} node(s)", lambda: session.run(None, feeds)[0])
+
+
+def drawn(row: GraphRow, threads: int) -> Heat:
+    """ONNX Runtime's result is the one expected."""
+    proto, feeds, operations = onnx_draws.draw(row.seed, row.steps, row.shape)
+    model = proto.SerializeToString()
+    peers = [onnx_peers.onnx_runtime(model, feeds, count) for count in thread_counts(threads)]
+    ours = _ours(InferenceSession(model, onnx_peers.session_options(threads)), feeds)
+    return Heat(row.name, [ours, *peers], peers[0].call(), operations)
+
+
 def exported(row: Row, threads: int) -> Heat:
     """Single steps take their states as inputs."""
     if row.proj:
@@ -52,6 +67,5 @@ def exported(row: Row, threads: int) -> Heat:
         feeds |= {name: np.zeros(shape, np.float32) for name in "hc"[: rnn.descriptor.cell.state_count]}
     model = export(_Caller(torch_peers.layer(row, rnn), row.ragged), feeds)
     session = InferenceSession(model, onnx_peers.session_options(threads))
-    ours = Contestant("recurra", f"{len(session.nodes_taken)} node(s)", lambda: session.run(None, feeds)[0])
-    contestants = [ours, onnx_peers.onnx_runtime(model, feeds, threads)]
+    contestants = [_ours(session, feeds), onnx_peers.onnx_runtime(model, feeds, threads)]
     return Heat(row.name, contestants, in_float64(rnn)(x, lengths=row.lengths)[0], row.operations)

@@ -13,7 +13,7 @@ from recurra.onnx.model import Model
 from recurra.onnx.options import Options
 from recurra.onnx.partition import Partition
 from recurra.onnx.plan import Plan, check_terminate, log
-from recurra.onnx.regions import Shared
+from recurra.onnx.regions import Region, Shared
 from recurra.onnx.survey import Refused, Survey
 from recurra.runtime import machine
 from recurra.runtime.call import Signatures
@@ -116,6 +116,12 @@ class Planner:
         while inner := survey.following(seen):
             survey, seen = inner, inner.look(values, run_options)
         return Plan(survey, seen, Partition(survey, seen, self._shared, self.threads, self._takes_all))
+
+    def forget_sizes(self) -> None:
+        """Make the next run cost what one with new sizes does, for the benchmark."""
+        self._chosen.clear()
+        for step in (step for plan in self._plans for step in plan.steps if isinstance(step, Region)):
+            step.forget_sizes()
 
     def guess(self) -> Plan | None:
         """A plan for feeds of ones, whose open sizes are 1 on the first axis and moderate on others."""

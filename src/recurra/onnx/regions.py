@@ -216,6 +216,9 @@ class Region:
         outputs = list(zip(trace.results, map(_allocator, sized.outputs), strict=True))
         return _Prepared(call, trace.arrays, outputs, trace.known(sized))
 
+    def forget_sizes(self) -> None:
+        self._prepared.clear()
+
     def prepared(self, values: Mapping[str, Array], threads: int) -> _Prepared:
         """`values` are dense arrays, of the types that the model gives them."""
         key = (
