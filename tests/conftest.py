@@ -17,7 +17,7 @@ from recurra.numpy import call, conv_backward, dropout
 from recurra.operators.rnn.prepared import _prepare
 from recurra.runtime import machine
 from recurra.torch import cpu
-from recurra.torch.spec import stack_of
+from recurra.torch.spec import frozen_stack_of, stack_of
 
 os.environ.setdefault("KERAS_BACKEND", "torch")  # the others get processes of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -37,6 +37,7 @@ def _forget_jobs():
         _stacks,
         _prepare,
         stack_of,
+        frozen_stack_of,
         call._call,
         cpu._prepared,
         dropout._prepared,

@@ -77,3 +77,7 @@ def light_gru(wx, rh, state):
 def minimal_gated(wx, rh, state):
     f = (wx[0] + rh[0]).sigmoid()
     return (torch.lerp(state[0], (wx[1] + rh.of(1, f * state[0])).tanh(), f),)
+
+
+def min_gru(wx, rh, state):
+    return (torch.lerp(state[0], wx[1], wx[0].sigmoid()),)

@@ -62,7 +62,9 @@ def _step(d, equations, w, x, state, inputs, keeps):
     wx = (w["weight_ih"] @ x if "weight_ih" in w else x.repeat(gates)) + w.get("bias_ih", 0)
     vectors = {name: w[name].chunk(len(each)) if len(each) > 1 else w[name] for name, each in d.cell.vectors}
     equations = equations or functools.partial(_built_in, d.cell)
-    new = equations(wx.chunk(gates), _Products(d, w, state[0]), state, **vectors, **inputs)
+    new = equations(
+        wx.chunk(gates), _Products(d, w, state[0]) if "weight_hh" in w else None, state, **vectors, **inputs
+    )
     new = [each * x.new_ones(d.hidden_size) for each in new]
     new[0] = w["weight_hr"] @ new[0] if "weight_hr" in w else new[0]
     return (
@@ -113,6 +115,7 @@ def run(
     masks=None,
     equations=None,
     factors=None,
+    mask=None,
     **inputs,
 ):
     """y and a list of states. `masks[layer]` scales that layer's output.
@@ -127,8 +130,10 @@ def run(
     final = [each.clone() for each in zeros]
     every = [x.new_zeros(steps, *each.shape) for each in zeros]
     for row in range(rows):
-        xs = list(x[: steps if lengths is None else lengths[row], row])
-        marks = [False] * steps if resets is None else resets[:, row]
+        times = [*range(steps if lengths is None else lengths[row])]
+        times = times if mask is None else [t for t in times if mask[t][row]]
+        xs = [x[t, row] for t in times]
+        marks = [resets is not None and resets[t, row] for t in times]
         for layer in range(d.num_layers):
             outputs = []
             if factors and xs:
@@ -143,10 +148,10 @@ def run(
                 start, again = ([s[index, row] for s in given or zeros] for given in (state, restart))
                 keeps = [d.zoneout_rates] * steps
                 if factors:
-                    shape = w["weight_hh"].shape
-                    w["weight_hh"] = w["weight_hh"] * tensors(
-                        factors("weight_dropout", index, (shape[0], 1, shape[1]))[:, 0]
-                    )
+                    if d.cell.recurrent:
+                        outputs_, inputs_ = w["weight_hh"].shape
+                        kept = factors("weight_dropout", index, (outputs_, 1, inputs_))[:, 0]
+                        w["weight_hh"] = w["weight_hh"] * tensors(kept)
                     w["mask"] = tensors(
                         factors("recurrent_dropout", index, (1, rows, d.state_sizes[0]))[0, row]
                     )
@@ -156,16 +161,17 @@ def run(
                     ]
                     keeps = list(zip(*tensors([each == 0 for each in drawn]), strict=True))
 
-                def step(t, state, w=w, xs=xs, row=row, keeps=keeps):
-                    given = {name: each[t, row] for name, each in inputs.items()}
+                def step(t, state, w=w, xs=xs, row=row, keeps=keeps, times=times):
+                    given = {name: each[times[t], row] for name, each in inputs.items()}
                     return _step(d, equations, w, xs[t], state, given, keeps[t])
 
-                after, last = _sequence(step, len(xs), start, marks, again, d.reverse or direction)
+                reverse = layer % 2 == 0 if d.reverse == "alternate" else d.reverse or direction
+                after, last = _sequence(step, len(xs), start, marks, again, reverse)
                 outputs.append([each[0] for each in after])
                 for k in range(len(final)):
                     final[k][index, row] = last[k]
                     if after:
-                        every[k][: len(after), index, row] = torch.stack([each[k] for each in after])
+                        every[k][times, index, row] = torch.stack([each[k] for each in after])
             xs = [
                 sum(pair) if d.bidirectional == "sum" else torch.cat(pair)
                 for pair in zip(*outputs, strict=True)
@@ -174,7 +180,7 @@ def run(
             if masks and layer < d.num_layers - 1:
                 xs = [each * tensors(masks[layer][t, row]) for t, each in enumerate(xs)]
         if xs:
-            y[: len(xs), row] = torch.stack(xs)
+            y[times, row] = torch.stack(xs)
     return y, every if all_states else final
 
 

@@ -39,6 +39,7 @@ CELLS_ON_TARGETS = [
 STRUCTURES = {
     "stack": {"num_layers": 3},
     "reverse": {"num_layers": 2, "reverse": True},
+    "alternate": {"num_layers": 3, "reverse": "alternate"},
     "joined": {"num_layers": 3, "bidirectional": True},
     "summed": {"num_layers": 2, "bidirectional": "sum"},
     "skip": {"num_layers": 2, "input_mode": "skip", "bidirectional": True},

@@ -71,12 +71,13 @@ def any_layer(draw):
     name = draw.choice(EVERY if dtype == "float64" else SMOOTH)
     fields = dict(draw.choice([{}, *samples.STRUCTURES.values()]), dtype=dtype)
     fields["algo"] = draw.choice(["auto", "standard", "persist_static"])
-    heads = draw.choice([1, 1, 1, 2, 3])
+    is_recurrent = name != "min_gru"
+    heads = draw.choice([1, 1, 1, 2, 3]) if is_recurrent else 1
     hidden = heads * (size(draw, 150 // heads) + 7 * ("norm" in name))
     if heads == 1 and hidden > 1 and name in ("lstm", "peepholes", "layer_norm_lstm") and draw.random() < 0.5:
         fields["proj_size"] = draw.randint(hidden // 2, hidden - 1)
     for kind in ("dropout", "input_dropout", "recurrent_dropout", "weight_dropout", "zoneout"):
-        if draw.random() < 0.15:
+        if draw.random() < 0.15 and (is_recurrent or kind not in ("recurrent_dropout", "weight_dropout")):
             dropouts = [DropoutDescriptor(0.3, draw.getrandbits(64)) for _ in range(4)]
             states = samples.layer(getattr(cells, name, name), 1, 1).descriptor.cell.state_count
             fields[kind] = dropouts[:states] if kind == "zoneout" else dropouts[0]
@@ -88,6 +89,8 @@ def any_arguments(draw, rnn, steps, rows):
     given = samples.everything(rnn, steps, rows, draw.getrandbits(32))
     given["lengths"] = [draw.randint(0, steps) for _ in range(rows)]
     given = {name: value for name, value in given.items() if draw.random() < 0.5}
+    if "lengths" not in given and draw.random() < 0.4:
+        given["mask"] = np.array([[draw.random() < 0.6 for _ in range(rows)] for _ in range(steps)])
     if "resets" not in given:
         given.pop("reset_state", None)
     if rnn.descriptor.mode == cells.slstm:  # its normaliser is positive

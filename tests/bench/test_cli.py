@@ -78,7 +78,7 @@ def test_a_wrong_row_is_explained(capsys, row):
 def test_the_loops_have_the_shipped_cells_equations(name):
     cell, x, attention = getattr(cells, name), torch.randn(4, 3, 5).double(), torch.rand(4, 3, 1).double()
     module = Recurrent(cell, 5, 19).double()
-    y = loops.run(getattr(loops, name), cell.state_count, list(module.parameters()), x, attention)
+    y = loops.run(getattr(loops, name), module, x, attention)
     with torch.no_grad():
         torch.testing.assert_close(module(x, **dict.fromkeys(cell.inputs, attention))[0], y)
 

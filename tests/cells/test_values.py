@@ -242,3 +242,20 @@ def test_streams_and_layouts_take_a_cells_inputs():
             call(x, attention=attention.T)
     with pytest.raises(TypeError, match="keywords are length; expected none"):
         RNN(RNNDescriptor("gru", 5, 4))(x, length=[1, 2, 3])
+
+
+def test_a_cell_without_a_recurrent_matrix(tmp_path):
+    @recurra.cell(gates=2, recurrent=False)
+    def doubled(wx, state):
+        return cells.min_gru([2 * each for each in wx], state)
+
+    rnn = RNN(RNNDescriptor(doubled, 3, 4, num_layers=2, bidirectional=True), seed=0)
+    assert {name[:-3] for name in rnn.weights if "reverse" not in name} == {"weight_ih", "bias_ih"}
+    rnn.save(tmp_path / "layer")
+    x, plain = samples.inputs(rnn), {name: 2 * each for name, each in rnn.weights.items()}
+    for other in (recurra.load(tmp_path / "layer"), RNN.from_weights(plain, mode=cells.min_gru)):
+        oracle.assert_close(other(x), rnn(x))
+    with pytest.raises(ValueError, match=r"weight_dropout is .* has no recurrent matrix"):
+        RNNDescriptor(doubled, 3, 4, weight_dropout=0.5)
+    with pytest.raises(recurra.CellError, match=r"called with \(wx, state\)"):
+        recurra.cell(gates=1, recurrent=False)(lambda wx, rh, state: (wx[0],))

@@ -5,7 +5,10 @@ import oracle
 import pytest
 import samples
 
+from recurra import DropoutDescriptor, cells
 from recurra.cpu.rnn import launch, tape
+from recurra.numpy import call
+from recurra.runtime.recording import Recording
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 layer = samples.guarded_layer
@@ -70,30 +73,50 @@ def test_narrow_types_recompute_in_chunks(short_chunks, dtype):
     oracle.check_gradients(rnn, samples.inputs(rnn, 25, 2), recompute=True, tolerance=1e-2)
 
 
-def test_many_tokens_and_wide_inputs():
-    rnn = layer("rnn_tanh", 530, 20)
+@pytest.mark.parametrize("inputs, hidden", [(530, 20), (3, 70)])
+def test_many_tokens_with_wide_or_narrow_inputs(inputs, hidden):
+    rnn = layer("rnn_tanh", inputs, hidden)
     oracle.check_gradients(rnn, samples.inputs(rnn, 3, 401))
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_pipelined_layers_and_products_beside_the_recurrence(short_chunks, threads, count):
+@pytest.mark.parametrize("count, reverse", [(2, False), (4, True)])
+def test_pipelined_layers_and_products_beside_the_recurrence(short_chunks, threads, caplog, count, reverse):
     threads(count)
-    rnn = layer("lstm", 3, 9, num_layers=3)
+    rnn = layer("lstm", 3, 9, num_layers=3, reverse=reverse)
     oracle.check_gradients(rnn, samples.inputs(rnn, 300, 1))
+    y, _, backward = rnn.vjp(samples.inputs(rnn, 300, 1))
+    with caplog.at_level("INFO", "recurra"):
+        backward(y)
+    assert "layers side by side" in caplog.text
+
+
+def test_every_plan_on_offer_gives_the_same_bits(short_chunks, threads, monkeypatch):
+    threads(3)
+    dropouts = {name: DropoutDescriptor(0.2, seed=1) for name in ("dropout", "input_dropout", "zoneout")}
+    rnn = layer(cells.augru, 40, 70, num_layers=2, **dropouts)
+    x, start, results = samples.inputs(rnn, 70, 4), dropouts["dropout"].state, []
+    arguments = samples.everything(rnn, 70, 4) | {"attention": samples.normal(70, 4)}
+    for index in range(6):
+        monkeypatch.setattr(Recording, "choose", lambda _, key, options, i=index: options[i % len(options)])
+        call._call.cache_clear()
+        for each in dropouts.values():
+            each.state = start
+        y, state, backward = rnn.vjp(x, **arguments)
+        results.append((y, backward(y, state, wanted=["x", "state", "weights", "attention", "reset_state"])))
+        np.testing.assert_equal(results[-1], results[0])
 
 
 @pytest.mark.parametrize("cell", ["vanilla_gru", "lstm"])
 def test_directions_recompute_side_by_side_whatever_the_forward_plan(threads, monkeypatch, cell):
     def forward_apart(layout, directions, *others):
-        return plan(layout, directions, *others)._replace(
-            together=layout.input_matrix is None, groups=1, parts=2
-        )
+        first = plans(layout, directions, *others)[0]
+        return [first._replace(together=layout.input_matrix is None, groups=1, parts=2)]
 
     rnn = samples.layer(cell, 9, 128, bidirectional=True, dtype="float64")
     x, dy = samples.inputs(rnn, 40, 4), samples.normal(40, 4, 256)
     expected = rnn.vjp(x)[-1](dy)
-    plan = launch.plan
-    monkeypatch.setattr(launch, "plan", forward_apart)
+    plans = launch.plans
+    monkeypatch.setattr(launch, "plans", forward_apart)
     threads(3)
     for _ in range(3):
         np.testing.assert_equal(rnn.vjp(x, recompute=True)[-1](dy), expected)

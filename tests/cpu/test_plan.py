@@ -1,13 +1,13 @@
 import pytest
 
 from recurra import RNNDescriptor
-from recurra.cpu.rnn.plan import Hardware, plan
+from recurra.cpu.rnn.plan import Hardware, plans
 from recurra.cpu.rnn.stack import Stack
 
 
 def choose(hidden, steps, batch, threads, algo="auto", directions=1):
     layout = Stack(RNNDescriptor("lstm", hidden, hidden)).forward_layout(0)
-    return plan(layout, directions, steps, batch, algo, Hardware(threads, 1 << 20))
+    return plans(layout, directions, steps, batch, algo, Hardware(threads, 1 << 20))[0]
 
 
 @pytest.mark.parametrize("hidden, steps, batch", [(8, 1, 1), (32, 1, 4), (16, 1000, 1)])

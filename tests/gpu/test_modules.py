@@ -166,8 +166,7 @@ def test_frozen(device):
     with only_kernels():
         y = recurra.torch.freeze(copy.deepcopy(made.module))(x.requires_grad_())[0]
     assert torch.equal(y, made.module(x)[0])
-    with pytest.raises(RuntimeError, match="frozen for inference"):
-        y.sum().backward()
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, made.module(x)[0])))
 
 
 def test_float64_and_no_triton_take_ordinary_operations(device, monkeypatch, caplog):

@@ -12,7 +12,9 @@ import samples
 import recurra
 from recurra import RNN, DropoutDescriptor, RNNDescriptor, cells
 from recurra.cpu.matmul import panels
+from recurra.cpu.matmul.quantizing import to_int8
 from recurra.cpu.rnn import forward
+from recurra.operators.rnn.weights import dequantize
 
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8}  # the most that one rounding is off by
 
@@ -118,6 +120,7 @@ def test_int8_is_its_definition_with_no_saturation(dot_target, always_narrow, gu
     weights = samples.layer(identity, depth, 70).weights
     extreme = np.sign(weights["weight_ih_l0"][:35])
     matrix = np.concatenate([extreme, weights["weight_ih_l0"][35:]])
+    matrix = dequantize(*to_int8(matrix))  # such large weights would otherwise stay in floats
     rnn = RNN.from_weights(dict(weights, weight_ih_l0=matrix), mode=identity).quantize()
     assert operands(rnn) == {"int8"}
     x = np.concatenate(
@@ -153,6 +156,30 @@ def test_int8_cells_are_close_and_their_rows_independent(guard_pages, threads, n
     changed, _ = rnn(x, lengths=[12, 3, 7, 12, 1])
     assert changed[:, ::4].tobytes() == y[:, ::4].tobytes()
     assert np.isnan(changed[2, 2]).all() and (name == "slstm" or np.isfinite(changed[:, 3]).all())
+
+
+@pytest.mark.parametrize("inputs", [40, 256])
+@pytest.mark.parametrize("feature, weight", [(100, 1), (100, 0.01), (1, 900)])
+def test_int8_bears_features_and_weights_of_unlike_sizes(tmp_path, guard_pages, inputs, feature, weight):
+    exact = samples.layer("lstm", inputs, 256, num_layers=3)
+    x, first = samples.inputs(exact, 30, 3), exact.weights["weight_ih_l0"].copy()
+    x[..., 7] *= feature
+    first[:, 7] *= weight
+    exact = exact.with_weights({**exact.weights, "weight_ih_l0": first})
+    rnn = exact.quantize()
+    oracle.assert_close(rnn(x)[0], exact(x)[0], 1.5e-2)
+    rnn.save(tmp_path / "layer")
+    for other in (recurra.load(tmp_path / "layer"), pickle.loads(pickle.dumps(rnn)), rnn.quantize()):
+        np.testing.assert_array_equal(other(x)[0], rnn(x)[0])
+
+
+def test_a_matrix_that_was_saved_as_int8_stays_so(tmp_path):
+    """Version 0.1 rounded every matrix."""
+    exact = samples.layer("gru", 64, 64)
+    integers, scales = to_int8(900 * exact.weights["weight_ih_l0"])
+    stored = {**exact.weights, "weight_ih_l0": integers, "weight_ih_l0:scale": scales}
+    rnn = RNN(exact.descriptor.replace(quantized=True), stored)
+    np.testing.assert_array_equal(rnn._weights["weight_ih_l0"], integers)
 
 
 def test_int8_does_not_drift():

@@ -69,6 +69,30 @@ def test_empty_rows_output_zeros_and_keep_their_state(steps, rows, lengths):
     assert not np.shares_memory(h, state[0])
 
 
+@pytest.mark.parametrize("structure", ["alternate", "joined", "summed", "skip"])
+def test_a_row_skips_its_masked_steps(guard_pages, structure):
+    rnn = samples.layer("lstm", **samples.STRUCTURES[structure], dtype="float64")
+    x, given, mask = samples.inputs(rnn, 7, 5), samples.everything(rnn, 7, 5), samples.normal(7, 5) > -0.3
+    mask[:, 0], mask[:, 1], mask[:3, 2] = False, True, False
+    x[~mask] = np.nan
+    del given["lengths"]
+    y, state = oracle.check(rnn, x, mask=mask, **given)
+    oracle.check_gradients(rnn, x, mask=mask, all_states=structure == "joined", **given)
+    given["resets"] = given["resets"].T
+    swapped = rnn(x.swapaxes(0, 1), mask=mask.T.astype(int), batch_first=True, **given)
+    np.testing.assert_equal(swapped, (y.swapaxes(0, 1), state))
+
+
+def test_a_cell_may_call_its_own_input_mask():
+    @recurra.cell(gates=1, inputs=["mask"])
+    def scaled(wx, rh, state, mask):
+        return (mask * (wx[0] + rh[0]),)
+
+    rnn = samples.layer(scaled)
+    x = samples.inputs(rnn, 1)
+    oracle.assert_close(rnn(x, mask=[[0.5] * 3])[0], rnn(x, mask=[[1] * 3])[0] / 2)
+
+
 def test_a_reset_parts_two_sequences_in_both_directions():
     rnn = samples.layer(num_layers=2, bidirectional=True)
     x, resets = samples.inputs(rnn, 7, 1), np.arange(7)[:, None] == 3
@@ -164,6 +188,8 @@ def test_batch_first_applies_to_resets_too():
         ({"lengths": [1, 2, -1]}, r"lengths\[2\] is -1"),
         ({"lengths": [1.5, 2, 1]}, r"lengths\[0\] is 1.5"),
         ({"lengths": [1, 2]}, r"lengths has shape \(2,\); expected \(3,\)"),
+        ({"mask": np.ones((3, 6))}, r"mask has shape \(3, 6\); expected \(6, 3\)"),
+        ({"mask": np.ones((6, 3)), "lengths": [1, 2, 3]}, "lengths and mask are both given"),
         ({"resets": np.zeros((3, 6))}, r"resets has shape \(3, 6\); expected \(6, 3\)"),
         ({"resets": np.full((6, 3), 2)}, "resets holds 2"),
         ({"reset_state": 0}, "expected resets too"),

@@ -4,6 +4,7 @@ import pytest
 import samples
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 from torch_samples import assert_alike, floats, loss, pair, randn, results_and_gradients
@@ -118,6 +119,77 @@ def test_extras_equal_the_loop(all_states):
         ours, lambda m: oracle.run(rnn.descriptor, dict(m.named_parameters()), x, state, **arguments), *leaves
     )
     oracle.assert_close(results_and_gradients(ours, lambda m: m(x, state, **arguments), *leaves), expected)
+
+
+@pytest.mark.parametrize("all_states", [False, True])
+def test_masks_on_kernels_on_ordinary_operations_and_compiled(guard_pages, all_states):
+    ours, _ = pair("GRU", num_layers=2, bidirectional=True)
+    descriptor = recurra.RNN.from_weights(ours.state_dict()).descriptor
+    x, state = randn(6, 4, 5, requires_grad=True), randn(4, 4, 7, requires_grad=True)
+    given = {"mask": randn(6, 4) > -0.3, "resets": randn(4, 6).T > 0.8, "all_states": all_states}
+    given["mask"][:, 0] = False
+    expected = results_and_gradients(
+        ours, lambda m: oracle.run(descriptor, dict(m.named_parameters()), x, state, **given), x, state
+    )
+    torch.compiler.reset()
+    for module in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        found = results_and_gradients(ours, lambda _, module=module: module(x, state, **given), x, state)
+        oracle.assert_close(found, expected)
+    slow = torch.autograd.grad(loss(ours(x, state, **given)), [x, state], create_graph=True)
+    oracle.assert_close(slow, expected[2:4])
+    with pytest.raises(ValueError, match="mask holds 2"):
+        ours(x, mask=torch.full((6, 4), 2))
+    with pytest.raises(TypeError, match="mask= in its place"):
+        ours(x, lengths=given["mask"])
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRUCell"])
+def test_guard_pages_around_repeated_calls(guard_pages, name):
+    ours, theirs = pair(name)
+    x = randn(4, 3, 5, requires_grad=True)[0 if "Cell" in name else slice(None)]
+    for _ in range(2):
+        assert_alike(ours, theirs, lambda m: m(x))
+    with torch.no_grad():
+        for module in (ours, ours, recurra.torch.freeze(ours), ours):
+            oracle.assert_close(floats(module(x)), floats(theirs(x)))
+
+
+@pytest.mark.parametrize("convert", [recurra.torch.accelerate, recurra.torch.freeze])
+def test_packed_weights_follow_every_kind_of_write(convert):
+    ours, theirs = pair("GRU", 200, 200)
+    x, writes = randn(20, 4, 200), [
+        lambda m: m.weight_hh_l0.mul_(0.9),
+        lambda m: m.weight_ih_l0.data.lerp_(torch.ones(600, 200).double(), 0.01),
+        lambda m: m.bias_hh_l0.data.add_(0.1),
+        lambda m: setattr(m, "weight_hh_l0", nn.Parameter(m.weight_hh_l0.T.contiguous().T / 2)),
+        lambda m: prune.l1_unstructured(m, "weight_ih_l0", 0.5),
+    ]  # fmt: skip
+    convert(ours)
+    with torch.no_grad():
+        for write in writes:
+            for _ in range(6):
+                before = ours(x)[0]
+            assert ours._kept._packed
+            write(ours), write(theirs)
+            oracle.assert_close(ours(x), theirs(x))
+            assert not torch.equal(ours(x)[0], before)
+
+
+def test_no_storage_is_locked_by_a_call():
+    ours, _ = pair(num_layers=2, dropout=0.5)
+    x, lengths, resets = randn(4, 3, 5, requires_grad=True), torch.tensor([4, 1, 2]), randn(4, 3) > 0
+    results = results_and_gradients(ours, lambda m: m(x, lengths=lengths, resets=resets), x)
+    recurra.RNN.from_weights(ours.state_dict())
+    results += floats(recurra.torch.quantize(ours.float())(x.float().detach()))
+    assert all(
+        each.untyped_storage().resizable() for each in (x, lengths, resets, *results, *ours.parameters())
+    )
+
+
+def test_a_gradient_passes_through_a_frozen_layer():
+    ours, theirs = pair()
+    x = randn(4, 3, 5, requires_grad=True)
+    assert_alike(recurra.torch.freeze(ours), theirs.requires_grad_(False), lambda m: m(x), x)
 
 
 def test_packed_input_with_resets_and_all_states():

@@ -79,8 +79,7 @@ def shipped(row: Row, threads: int) -> Heat:
     module, step = problem.module(equations), getattr(loops, row.cell)
     contestants = problem.contestants("recurra", module, [threads])
     for library, each in loops.forms(step).items():
-        weights: list[Any] = list(module.parameters())
-        given = each, equations.state_count, weights, problem.x, problem.attention
+        given = each, module, problem.x, problem.attention
         contestants += problem.contestants(
             library, module, thread_counts(threads), functools.partial(loops.run, *given)
         )

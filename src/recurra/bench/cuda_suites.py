@@ -26,7 +26,7 @@ def _ours(module: Recurrent, x: Tensor, extra: Tensor) -> Tensor:
 
 
 def _loop(step: loops.Step, module: Any, x: Tensor, attention: Tensor) -> Tensor:
-    return loops.run(step, module.cell.state_count, [*module.parameters()], x, attention)
+    return loops.run(step, module, x, attention)
 
 
 def _loop_with_resets(cell: nn.LSTMCell, x: Tensor, resets: Tensor) -> Tensor:

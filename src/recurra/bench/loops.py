@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -66,6 +66,11 @@ def minimal_gated(wx: Tensor, state: list[Tensor], w: list[Tensor], attention: T
     return [torch.lerp(h, (wx[:, cut:] + functional.linear(f * h, w[0][cut:], w[1][cut:])).tanh(), f)]
 
 
+def min_gru(wx: Tensor, state: list[Tensor], w: list[Tensor], attention: Tensor) -> list[Tensor]:
+    z, n = wx.chunk(2, 1)
+    return [torch.lerp(state[0], n, z.sigmoid())]
+
+
 def forms(step: Step) -> dict[str, Step]:
     """As it is written and, where PyTorch still has TorchScript, compiled by that."""
     if not hasattr(torch.jit, "script"):
@@ -74,11 +79,13 @@ def forms(step: Step) -> dict[str, Step]:
         return {"loop": step, "torchscript": torch.jit.script(step)}
 
 
-def run(step: Step, states: int, weights: list[Tensor], x: Tensor, attention: Tensor) -> Tensor:
-    """`weights` are those of a one-layer `Recurrent`, in order. `attention` is [steps, batch, 1]."""
-    weight_ih, weight_hh, bias_ih, bias_hh, *vectors = weights
-    state, outputs = [x.new_zeros(x.shape[1], weight_hh.shape[1])] * states, []
-    for wx, share in zip(functional.linear(x, weight_ih, bias_ih), attention, strict=True):
-        state = step(wx, state, [weight_hh, bias_hh, *vectors], share)
+def run(step: Step, module: Any, x: Tensor, attention: Tensor) -> Tensor:
+    """With the weights of a one-layer `Recurrent`. `attention` is [steps, batch, 1]."""
+    others = [weight for name, weight in module.named_parameters() if "_ih_" not in name]
+    state, outputs = [x.new_zeros(x.shape[1], module.hidden_size)] * module.cell.state_count, []
+    for wx, share in zip(
+        functional.linear(x, module.weight_ih_l0, module.bias_ih_l0), attention, strict=True
+    ):
+        state = step(wx, state, others, share)
         outputs.append(state[0])
     return torch.stack(outputs)

@@ -6,6 +6,7 @@ from recurra.cells.shipped import (
     layer_norm_gru,
     layer_norm_lstm,
     light_gru,
+    min_gru,
     minimal_gated,
     slstm,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "layer_norm_gru",
     "layer_norm_lstm",
     "light_gru",
+    "min_gru",
     "minimal_gated",
     "slstm",
 ]

@@ -69,6 +69,7 @@ class Cell:
     operations: tuple[Operation, ...]
     results: tuple[int, ...]
     name: str = field(default="cell", compare=False)
+    recurrent: bool = True  # it has a recurrent matrix
 
     def __post_init__(self) -> None:
         count("gates", self.gates_count, MAX_GATES)
@@ -81,8 +82,10 @@ class Cell:
             self._check(index, operation)
         if len(self.results) != self.state_count or not self._are_before(self.results, len(self.operations)):
             raise CellError(f"the results are {self.results}; expected an operation for each state")
+        if self.recurrent is not True and (self.recurrent is not False or self.uses("rh") or self.uses("of")):
+            raise CellError(f"recurrent is {self.recurrent!r}; expected True, or False for a cell without rh")
         # This also finds a number where a condition belongs.
-        nodes = in_order(template(self, self), stop_at=lambda node: node.op in CONDITIONS)
+        nodes = in_order(template(self.apply, self), stop_at=lambda node: node.op in CONDITIONS)
         if not any(node.op == "wx" for node in nodes):
             raise CellError("no state depends on the input, except through a comparison; use wx[0]")
 
@@ -110,9 +113,13 @@ class Cell:
     def uses(self, op: str, data: Any = None) -> bool:
         return any(each.op == op and data in (None, each.data) for each in self.operations)
 
-    def __call__(
-        self, wx: Sequence[Term], rh: RecurrentProducts, state: Sequence[Term], **keywords: Any
+    def __call__(self, wx: Sequence[Term], *others: Any, **keywords: Any) -> tuple[Expression, ...]:
+        return self.apply(wx, *[None] * (not self.recurrent), *others, **keywords)
+
+    def apply(
+        self, wx: Sequence[Term], rh: Any, state: Sequence[Term], **keywords: Any
     ) -> tuple[Expression, ...]:
+        """The new states. It takes `rh` whether or not the cell is recurrent."""
         values: list[Any] = []
         for op, args, data in self.operations:
             arguments = [values[index] for index in args]

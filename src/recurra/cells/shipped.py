@@ -66,3 +66,11 @@ def minimal_gated(wx: Any, rh: Any, state: Any) -> Any:
     f = ops.sigmoid(wx[0] + rh[0])
     n = ops.tanh(wx[1] + rh.of(1, f * h))
     return ((1 - f) * h + f * n,)
+
+
+@cell(gates=2, recurrent=False)
+def min_gru(wx: Any, state: Any) -> Any:
+    """Neither the gate nor the candidate sees the state (Feng et al., 2024)."""
+    (h,) = state
+    z = ops.sigmoid(wx[0])
+    return (h + z * (wx[1] - h),)

@@ -57,7 +57,7 @@ def new_states(cell: Cell, layer: Layer) -> tuple[Node, ...]:
         wx = [leaf("wx", gate) for gate in range(cell.gates_count)]
     learned = {name: vectors(name, len(values)) for name, values in cell.vectors}
     inputs = {name: leaf("token", (f"input.{name}", 0)) for name in cell.inputs}
-    results = cell(wx, RecurrentProducts(cell.gates_count, product), state, **learned, **inputs)
+    results = cell.apply(wx, RecurrentProducts(cell.gates_count, product), state, **learned, **inputs)
     new = [Expression(spread(result.node, hidden)) for result in results]
     if layer.proj_size:
         new[0] = Expression(Node("product", (new[0].node,), ("weight_hr", 0, 1), layer.proj_size))

@@ -18,6 +18,7 @@ def cell(
     states: int = 1,
     vectors: Sequence[str] | Mapping[str, Any] = (),
     inputs: Sequence[str] = (),
+    recurrent: bool = True,
 ) -> Callable[[Callable[..., Any]], Cell]:
     """Make a cell of `function(wx, rh, state, **vectors_and_inputs) -> new states`.
 
@@ -35,6 +36,8 @@ def cell(
         vectors: the names of learned numbers, one for each unit. A mapping also gives their first value,
             or None for random ones. With a list of such values, that many vectors arrive as a tuple.
         inputs: the names of arrays that each call gives by keyword, with a value for each step and row.
+        recurrent: False for a cell without a recurrent matrix. Its function takes no `rh`, and its layers
+            have no `weight_hh` or `bias_hh`.
     """
     if arguments:
         raise CellError("cell takes keywords only; write @recurra.cell(gates=..., states=...)")
@@ -50,7 +53,8 @@ def cell(
     check_names(signature.vectors, signature.inputs)
 
     def decorate(function: Callable[..., Any]) -> Cell:
-        def run(*values: Any, **keywords: Any) -> Any:
+        def run(wx: Any, rh: Any, state: Any, **keywords: Any) -> Any:
+            values = (wx, rh, state) if recurrent else (wx, state)
             results = function(*values, **keywords | {name: keywords[name][0] for name in single})
             if not isinstance(results, tuple | list) or len(results) != states:
                 found = len(results) if isinstance(results, tuple | list) else "no tuple of"
@@ -66,9 +70,11 @@ def cell(
             index = {node: position for position, node in enumerate(in_order(results))}
             operations = tuple(Operation(n.op, tuple(index[arg] for arg in n.args), n.data) for n in index)
             places = tuple(index[node] for node in results)
-            return Cell(*signature, operations, places, name if name.isidentifier() else "cell")
+            return Cell(*signature, operations, places, name if name.isidentifier() else "cell", recurrent)
         except (TypeError, ValueError, IndexError, AttributeError) as error:
-            raise CellError(f"{_place(function, error)}{name}: {error}{_hint(error, signature)}") from error
+            raise CellError(
+                f"{_place(function, error)}{name}: {error}{_hint(error, signature, recurrent)}"
+            ) from error
 
     return decorate
 
@@ -93,7 +99,7 @@ def _place(function: Any, error: Exception) -> str:
     return f'File "{code.co_filename}", line {lines[-1]}\n    {source}\n'
 
 
-def _hint(error: Exception, signature: Signature) -> str:
+def _hint(error: Exception, signature: Signature, recurrent: bool) -> str:
     if isinstance(error, CellError):
         return ""
     if isinstance(error, IndexError) or "values to unpack" in str(error):
@@ -101,5 +107,13 @@ def _hint(error: Exception, signature: Signature) -> str:
             f"; wx and rh have gates={signature.gates_count} entries, "
             f"and state has states={signature.state_count}"
         )
-    parameters = ", ".join(["wx", "rh", "state", *(name for name, _ in signature.vectors), *signature.inputs])
+    parameters = ", ".join(
+        [
+            "wx",
+            *["rh"] * bool(recurrent),
+            "state",
+            *(name for name, _ in signature.vectors),
+            *signature.inputs,
+        ]
+    )
     return f"; the function is called with ({parameters})" if "argument" in str(error) else ""

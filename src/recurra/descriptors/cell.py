@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from recurra.cells import builtin, ops
 from recurra.cells.cell import Cell
@@ -72,6 +72,7 @@ class CellDescriptor:
     _: KW_ONLY
     coupled: bool = False
     gate_activations: Any = None
+    recurrent: ClassVar[bool] = True  # as in `Cell`
 
     def __post_init__(self) -> None:
         store = functools.partial(object.__setattr__, self)

@@ -115,6 +115,15 @@ class RNNDescriptor:
             )
         for field in DROPOUTS:
             store(field, _dropout(field, getattr(self, field)))
+        for field, plain in (("heads", 1), ("recurrent_dropout", None), ("weight_dropout", None)):
+            if (
+                not self.cell.recurrent
+                and (value := getattr(self, field)) != plain
+                and getattr(value, "p", 1)
+            ):
+                raise ValueError(
+                    f"{field} is {value}; expected {plain}, as {self.cell} has no recurrent matrix"
+                )
         store("zoneout", self._checked_zoneout())
         store("dtype", checks.float_type("dtype", self.dtype))
         store("math_dtype", checks.math_type(self.math_dtype, self.dtype))
@@ -195,6 +204,8 @@ class RNNDescriptor:
             shapes["weight_ih"] = (rows, self.output_size if layer else self.input_size)
         shapes["weight_hh"] = (rows, recurrent)
         shapes.update(dict.fromkeys(BIASES[self.bias], (rows,)))
+        if not self.cell.recurrent:
+            shapes = {name: shape for name, shape in shapes.items() if not name.endswith("_hh")}
         if self.proj_size:
             shapes["weight_hr"] = (self.proj_size, self.hidden_size)
         return shapes | {name: (len(values) * self.hidden_size,) for name, values in self.cell.vectors}

@@ -24,8 +24,8 @@ SCALE = ":scale"  # after an int8 matrix's name, the scale of each of its rows
 # An RNNCell's weights have no layer suffix.
 _NAME = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh)|peephole)(?:_l(\d+)(_reverse)?)?")
 
-# Where a layer's names begin, also if its recurrent matrix is kept only as what it is computed from.
-_LAYER = re.compile(r"(.*?)(?:parametrizations[./])?weight_hh(?:_l\d+.*|_orig|_[gv]|[./]original\d*)?")
+# Where a layer's names begin, also if its matrices are kept only as what they are computed from.
+_LAYER = re.compile(r"(.*?)(?:parametrizations[./])?weight_[ih]h(?:_l\d+.*|_orig|_[gv]|[./]original\d*)?")
 # What computes a weight from others, and the names under which it keeps those.
 _PARAMETRISATIONS = {
     "torch.nn.utils.parametrize": re.compile(r"parametrizations[./].*"),
@@ -142,9 +142,11 @@ def infer(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescrip
     for name in ("weight_hh_l0", "weight_ih_l0", "weight_hr_l0"):
         if name in weights and (weights[name].ndim != 2 or not weights[name].size):
             raise ValueError(f"weights[{name!r}] has shape {weights[name].shape}; expected a matrix")
-    if "weight_hh_l0" not in weights:
-        raise ValueError(f"weights lacks weight_hh_l0; its names are {list(weights)}")
-    rows, recurrent = weights["weight_hh_l0"].shape
+    main = "weight_hh" if getattr(fields.get("mode"), "recurrent", True) else "weight_ih"
+    if f"{main}_l0" not in weights:
+        raise ValueError(f"weights lacks {main}_l0; its names are {list(weights)}")
+    rows, recurrent = weights[f"{main}_l0"].shape
+    recurrent = recurrent if main == "weight_hh" else rows // fields["mode"].gates_count
     recurrent *= checks.integer("heads", fields.get("heads", 1), 1, MAX_HEADS)
     hidden = weights["weight_hr_l0"].shape[1] if "weight_hr_l0" in weights else recurrent
     mode: Any = fields.get("mode") or {hidden: "rnn_tanh", 3 * hidden: "gru", 4 * hidden: "lstm"}.get(rows)
@@ -152,11 +154,11 @@ def infer(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescrip
         raise ValueError(
             f"weights['weight_hh_l0'] has shape {(rows, recurrent)}; expected 1, 3 or 4 times {hidden} rows"
         )
-    bidirectional: bool | str = "weight_hh_l0_reverse" in weights
+    bidirectional: bool | str = f"{main}_l0_reverse" in weights
     if bidirectional and "weight_ih_l1" in weights and weights["weight_ih_l1"].shape[-1:] == (recurrent,):
         bidirectional = "sum"
     layers = 1
-    while weight_name("weight_hh", layers, 0) in weights:
+    while weight_name(main, layers, 0) in weights:
         layers += 1
     biases = tuple(name for name in BIASES["double"] if f"{name}_l0" in weights)
     inferred = {
@@ -167,7 +169,7 @@ def infer(weights: Mapping[str, Array], fields: Mapping[str, Any]) -> RNNDescrip
         "proj_size": recurrent if "weight_hr_l0" in weights else 0,
         "bidirectional": bidirectional,
         "bias": next(name for name, present in BIASES.items() if present == biases),
-        "dtype": arrays.working_type(weights["weight_hh_l0"]),
+        "dtype": arrays.working_type(weights[f"{main}_l0"]),
     }
     return RNNDescriptor(**{**inferred, **fields})
 
@@ -195,16 +197,17 @@ def check_names(descriptor: RNNDescriptor, weights: Mapping[str, Any]) -> None:
 def checked(descriptor: RNNDescriptor, weights: Mapping[str, Array]) -> dict[str, Array]:
     """Read-only copies, in the descriptor's order and type, of exactly the weights that it has.
 
-    If it is quantised, each matrix is int8 and has its scales beside it.
+    If it is quantised, each matrix that can bear it is int8, and has its scales beside it.
     """
     check_names(descriptor, weights)
     stored = {}
     for name, shape in descriptor.weight_shapes.items():
         array = arrays.check_shape(f"weights[{name!r}]", weights[name], shape)
         if descriptor.quantized and array.ndim == 2:
-            integers, scales = quantize(f"weights[{name!r}]", array)
-            stored[name] = arrays.read_only_copy(integers, np.int8)
-            stored[name + SCALE] = arrays.read_only_copy(scales, np.float32)
+            stored[name] = arrays.read_only_copy(array, np.float32)
+            if rounded := quantize(name, stored[name]):
+                stored[name] = arrays.read_only_copy(rounded[0], np.int8)
+                stored[name + SCALE] = arrays.read_only_copy(rounded[1], np.float32)
         else:
             stored[name] = arrays.read_only_copy(array, descriptor.dtype)
             if descriptor.dtype == "float16" and np.count_nonzero(np.isinf(stored[name]) != np.isinf(array)):

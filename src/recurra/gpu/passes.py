@@ -95,7 +95,7 @@ class Pass:
             name: stacked([self.call.weights[weight_name(name, layer, d)] for d in range(self.directions)])
             for name in self.stack.shapes[layer]
         }
-        return found | {"weight_hh": self.drop_weights(layer, found["weight_hh"])}
+        return {name: self.drop_weights(layer, w) if name == "weight_hh" else w for name, w in found.items()}
 
     def _factors(self, kind: str, layer: int, steps: int, width: int) -> Tensor:
         ones = self.call.x.new_ones(steps, self.rows, width, dtype=torch.float32)

@@ -1,6 +1,7 @@
 """The prepared call: a finished recording, which runs on new buffers as one foreign call."""
 
 import array
+import copy
 import functools
 import logging
 import struct
@@ -67,8 +68,10 @@ class PreparedCall:
         return outcome
 
     def bind(self, *values: int) -> Callable[[], int]:
-        """`run` with these values, for a stream."""
-        return functools.partial(self.run, *values)
+        """`run` with these values, for a stream. To look for another library's threads would slow a step."""
+        bound = copy.copy(self)
+        bound._team = own_team
+        return functools.partial(bound.run, *values)
 
     def explain(self) -> None:
         if self.notes:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from recurra.jit.compiler import Kernel
-from recurra.runtime import memory
+from recurra.runtime import choices, memory
 from recurra.runtime.buffers import Buffer, Layout
 from recurra.runtime.lifetimes import Lifetime, place
 from recurra.runtime.program import COUNTER_WORDS, SLOT_SHIFT, Frame, Program, Queue
@@ -63,6 +63,9 @@ class Recording:
         self.slots: list[Slot] = []  # in the order in which a run gives them
         self.kept: list[object] = []  # whatever owns memory that the job uses
         self.notes: list[str] = []  # which plans were chosen and why, for the log
+        self.offers: dict[str, choices.Offer] = {}  # by key, as `choose` met them
+        self.picks: dict[str, str] = {}  # what `choose` should take instead of what is remembered
+        self.cycles = 0.0
         self._slot_arguments: dict[str, int] = {}
         self._rounds: list[list[Queue]] = []
         self._arguments: list[int] = []
@@ -114,8 +117,13 @@ class Recording:
         return memory.address(values)
 
     def choose(self, key: str, options: Sequence[Option]) -> Option:
-        """One of some plans that give the same bits, best guess first. `key` names the problem."""
-        return options[0]
+        """One of some plans with the same bits, best guess first; see `tuning`. `key` names the problem."""
+        if len(options) == 1:
+            return options[0]
+        named = {repr(option): option for option in options}
+        chosen = self.picks.get(key) or choices.recall(key, self.threads)
+        self.offers[key] = choices.Offer([*named], chosen if chosen in named else next(iter(named)))
+        return named[self.offers[key].chosen]
 
     def tasks_for(self, cycles: float, most: int) -> int:
         """Into how many tasks to cut work that has no other constraint: a few for each thread that pays."""
@@ -135,6 +143,7 @@ class Recording:
     ) -> None:
         """Run `kernel` for every task of every phase of every group; `cycles` estimates them all."""
         self._rounds += [[] for _ in range(self.round + 1 - len(self._rounds))]
+        self.cycles += cycles
         first_argument = self._append(kernel, arguments)
         queues = min(
             tasks, self.threads, max(1, int(cycles // (_WORTH_A_THREAD * groups))) if phases == 1 else tasks

@@ -21,7 +21,7 @@ from recurra.torch.tensors import to_array as to_array
 log = logging.getLogger("recurra")
 declined: ContextVar[list[str] | None] = ContextVar("declined", default=None)
 PLAIN = (Tensor, nn.Parameter)
-FROZEN = "this model is frozen for inference; to train it, call recurra.torch.restore and then accelerate"
+
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
@@ -161,23 +161,6 @@ def frozen_settings(tensors: Sequence[Tensor]) -> Frozen | None:
     if not (found and all(found)):
         return None
     return Frozen(all([each.allow_tf32 for each in found]), all([each.quantized for each in found]))
-
-
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Callable[[], list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(run())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(FROZEN)
-
-
-def without_gradient(run: Callable[[], list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
-    """Results that raise if a gradient is asked to pass through them to `inputs`."""
-    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs]):
-        return list(_NoGradient.apply(run, *inputs))
-    return run()
 
 
 class Accelerated(nn.Module):

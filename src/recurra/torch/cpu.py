@@ -1,6 +1,7 @@
 """Recurrent calls on CPU tensors: describing them, addressing them, and allocating the results."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,10 @@ def readable(tensors: Sequence[Tensor], weights: int) -> list[Tensor]:
     first = len(tensors) - weights
     found = [each.resolve_neg() if each.is_neg() else each for each in tensors]
     return [*found[:first], *(each.contiguous() for each in found[first:])]
+
+
+def are_same(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    return all(map(operator.is_, tensors, others))
 
 
 def addresses_of(tensors: Sequence[Tensor]) -> list[int]:

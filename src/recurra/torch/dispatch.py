@@ -1,41 +1,23 @@
 """What runs a recurrent module's call: kernels, our operator, ordinary operations, or torch.nn's forward."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from recurra.cpu.rnn.stack import stack_for
 from recurra.descriptors.checks import MAX_WIDTH
 from recurra.descriptors.rnn import MAX_LAYERS
-from recurra.operators.rnn.weights import PackedWeights
-from recurra.runtime.call import Signatures
-from recurra.torch import base, cpu, cuda, lowering
+from recurra.torch import base, cuda, lowering
 from recurra.torch.autograd import Recurrence, call_type, recurrence
-from recurra.torch.kept import Kept
-from recurra.torch.spec import Spec, Tables, describe, descriptor_of
-from recurra.torch.tensors import to_array
+from recurra.torch.module_calls import ModuleCalls
+from recurra.torch.spec import Spec, Tables, describe, frozen_stack_of
 
 _AUTOCAST_WORK = 1 << 14  # tokens times units, below which casting the weights costs more than it saves
 # x; its states and inputs; the weights; and the types in which torch.nn returns the output, the first state
 # and the others.
 _Operands: TypeAlias = tuple[Any, list[Any], list[Tensor], list[Any]]
-_Runner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor] | None]  # from a call's tensors
-# `Function.apply` spends microseconds in looking for function transforms, which never get this far.
-_apply = super(torch.autograd.Function, Recurrence).apply
-
-
-class _Memory:
-    """What a module has prepared. Copies and pickles of this are None."""
-
-    def __init__(self) -> None:
-        self.calls = Signatures[tuple[Sequence[str], int, Callable[..., bool], _Runner]]()
-        self.packed: dict[tuple[str, torch.dtype], Kept[PackedWeights]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
 
 
 @torch.compiler.assume_constant_result
@@ -88,29 +70,16 @@ class Dispatching(base.Accelerated):
                 return _outside_the_graph(super().forward, input, hx)
         return super().forward(input, hx)
 
-    def _memory(self) -> _Memory:
+    def _calls(self) -> ModuleCalls:
         if not self._kept:
-            vars(self)["_kept"] = _Memory()
+            vars(self)["_kept"] = ModuleCalls()
         return self._kept
 
     def pack(self) -> None:
-        network, names = describe(self._options, *self._fields())
-        if self._frozen and not base.without_kernel(*(weights := self._weights(names))):
-            self._pack(network, weights, weights[0].dtype)
-
-    def _pack(self, network: str, weights: Sequence[Tensor], dtype: torch.dtype) -> Kept[PackedWeights]:
-        """For inputs of `dtype`, which under autocast is not the weights'."""
-        assert self._frozen
-        fields = {"allow_tf32": self._frozen.allow_tf32, "quantized": self._frozen.quantized}
-        stack = stack_for(descriptor_of(network, dtype).replace(**fields))
-
-        def pack() -> PackedWeights:
-            arrays = [to_array(each.detach().to(dtype)) for each in weights]
-            return PackedWeights(stack, dict(zip(stack.weight_shapes, arrays, strict=True)), base.threads())
-
-        kept = self._memory().packed[network, dtype] = Kept(weights, pack, may_sample=True)
-        self._memory().calls.clear()
-        return kept
+        (network, names), frozen = describe(self._options, *self._fields()), self._frozen
+        if frozen and not base.without_kernel(*(weights := self._weights(names))):
+            stack = frozen_stack_of(network, weights[0].dtype, frozen.allow_tf32, frozen.quantized)
+            self._calls().pack(stack, weights, may_sample=True)
 
     def _signature(self, form: str, x: Tensor, hx: Any) -> tuple[Any, ...]:
         """All that decides a plain call, apart from the forms of its tensors."""
@@ -121,22 +90,9 @@ class Dispatching(base.Accelerated):
 
     def _repeat(self, form: str, x: Any, hx: Any) -> Sequence[Tensor] | None:
         """The output and the states, if `_compute` has had a plain call just like this one."""
-        if not base.is_ordinary() or type(x) is not Tensor or not (memory := self._kept):
+        if torch.compiler.is_compiling() or type(x) is not Tensor or not self._kept or base.is_watched():
             return None
-        if not (known := memory.calls.get(self._signature(form, x, hx))):
-            return None
-        names, count, accepts, run = known
-        state = () if hx is None else hx if type(hx) is tuple else (hx,)
-        tensors = x, *state, *map(self._parameters.get, names)
-        try:
-            return run(tensors) if len(state) == count and accepts(*tensors) else None
-        except ValueError:  # a storage has been freed
-            return None
-
-    def _is_training(self) -> bool:
-        return torch.is_grad_enabled() and any(
-            [p is not None and p.requires_grad for p in self._parameters.values()]
-        )
+        return self._kept.repeat(self._signature(form, x, hx), x, hx, self._parameters)
 
     def _compute(
         self, form: str, x: Any, hx: Any, tables: Tables,
@@ -150,9 +106,13 @@ class Dispatching(base.Accelerated):
         is_extended = self._extends_cell or all_states or tables.resets is not None or bool(restart)
         is_extended = is_extended or (tables.lengths is not None and form != "packed")
         is_special = base.is_recorded() or base.is_transformed() or base.is_tracing()
-        is_packed = bool(self._frozen) and not is_special
+        others, weights = [*state, *restart, *inputs], self._weights(names)
+        taped = torch.is_grad_enabled() and any(
+            [getattr(t, "requires_grad", False) for t in (x, *others, *weights)]
+        )
+        is_packed = bool(self._frozen) and not (is_special or taped or draws or tables.p)
         (given, others, weights, types), reason = self._operands(
-            spec, x, [*state, *restart, *inputs], self._weights(names), is_packed, is_extended
+            spec, x, others, weights, is_packed, is_extended
         )
         reason = "it is being exported" if is_special and base.is_exported() else reason
         if reason and not is_extended:
@@ -168,7 +128,11 @@ class Dispatching(base.Accelerated):
                 if tables.p or spec.regularises:
                     seed = torch.randint(1 << 62, (), device=cuda.seed_device(given))
                     tables = Tables(tables.lengths, tables.order, tables.resets, seed, tables.p)
-                results = self._on_kernels(spec, tensors, tables, types[0] is types[2] is given.dtype, hx)
+                if base.is_recorded():
+                    results = recurrence(tensors, *tables, _as_json(*spec), taped)[:-1]
+                else:
+                    spec = spec._replace(eager=True, narrow_states=types[0] is types[2] is given.dtype)
+                    results = self._on_kernels(spec, tensors, tables, taped, is_packed, hx)
         except (TypeError, ValueError) as error:
             if is_extended:
                 raise
@@ -201,47 +165,19 @@ class Dispatching(base.Accelerated):
         return (x, others, weights, types), reason
 
     def _on_kernels(
-        self, spec: Spec, given: list[Tensor], tables: Tables, keeps_type: bool, hx: Any
+        self, spec: Spec, tensors: list[Tensor], tables: Tables, taped: bool, is_packed: bool, hx: Any
     ) -> Sequence[Tensor]:
-        """With `keeps_type`, the states may be returned in x's type."""
-        x, weights = given[0], len(spec.split(given)[-1])
-        taped = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in given])
-        if base.is_recorded():
-            return recurrence(given, *tables, _as_json(*spec), taped)[:-1]
-        if taped and self._frozen:
-            return base.without_gradient(
-                lambda: [*self._on_kernels(spec, given, tables, keeps_type, hx)], given
-            )
-        spec, call, tensors = spec._replace(eager=True, narrow_states=keeps_type), call_type(x), given
-        run: _Runner
-        results: Any
-        if self._frozen and call is cpu.Call:
-            tensors = [*cpu.readable(given[:-weights], 0), *given[-weights:]]
-            run, results = self._on_packed_weights(spec, tensors, tables, weights)
-        else:
-            tensors = cpu.readable(given, weights)
-            prepared = call(spec, tensors, tables, taped)
-            run = (lambda tensors: _apply(prepared, *tensors)) if taped else prepared.forward
-            results = run(tensors)
-        is_plain = tables.lengths is tables.resets is tables.seed is None
-        if is_plain and call is cpu.Call and not (spec.all_states or spec.inputs) and base.is_ordinary():
-            names = self._attributes(describe(self._options, *self._fields())[1])
-            known = names, spec.states, cpu.guard(tensors), run
-            self._memory().calls.keep(self._signature(spec.form, x, hx), known)
-        return results
-
-    def _on_packed_weights(
-        self, spec: Spec, tensors: list[Tensor], tables: Tables, count: int
-    ) -> tuple[_Runner, list[Tensor] | None]:
-        """A runner, which gives None once the weights have changed, and this call's results."""
-        if kept := self._memory().packed.get((spec.network, tensors[0].dtype)):
-            call = cpu.Call(spec, tensors, tables, False, kept)
-            if results := call.forward_packed(tensors):
-                return call.forward_packed, results
-        call = cpu.Call(
-            spec, tensors, tables, False, self._pack(spec.network, tensors[-count:], tensors[0].dtype)
+        if call_type(tensors[0]) is cuda.Call:
+            call = cuda.Call(spec, tensors, tables, taped)
+            return Recurrence.apply(call, *tensors) if taped else call.forward(tensors)
+        results, run = self._calls().run(spec, tensors, tables, taped, self._frozen if is_packed else None)
+        is_plain = tables.lengths is tables.resets is tables.seed is None and not (
+            spec.all_states or spec.inputs
         )
-        return call.forward_packed, call.forward_packed(tensors, checks=False)
+        if run and is_plain and base.is_ordinary():
+            names = self._attributes(describe(self._options, *self._fields())[1])
+            self._calls().remember(self._signature(spec.form, tensors[0], hx), tensors, names, run)
+        return results
 
     def _autocast(
         self, form: str, x: Tensor, others: list[Any], weight_type: torch.dtype

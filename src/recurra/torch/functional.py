@@ -18,7 +18,7 @@ def _template(descriptor: RNNDescriptor, batch_first: bool) -> dict[str, Any]:
         del fields[name]
     fields["dropout"] = fields["dropout"] or 0.0
     module = Recurrent(descriptor.mode, batch_first=batch_first, device="meta", **fields).eval()
-    module._memory()  # all that borrow these attributes share what has been prepared
+    module._calls()  # all that borrow these attributes share what has been prepared
     return vars(module)
 
 

@@ -186,9 +186,6 @@ class _Step(_Extended, nn.RNNCellBase):
     def forward(self, input: Any, hx: Any = None) -> Any:
         if isinstance(input, torch.fx.Proxy):
             return self.as_fx_node(input, hx)
-        if self._is_training() and not (self._extends_cell or self._frozen or base.is_transformed()):
-            self.fall_back("one step cannot repay what a Python function costs under autograd")
-            return super().forward(input, hx)
         is_known = self._mode or self.nonlinearity in ("tanh", "relu")  # torch.nn checks this only now
         results = is_known and (
             self._repeat("step", input, hx) or self._compute("step", input, hx, NO_TABLES)

@@ -67,6 +67,11 @@ def stack_of(network: str, dtype: torch.dtype) -> Stack:
     return stack_for(descriptor_of(network, dtype), live=True)
 
 
+@functools.lru_cache(256)
+def frozen_stack_of(network: str, dtype: torch.dtype, allow_tf32: bool, quantized: bool) -> Stack:
+    return stack_for(descriptor_of(network, dtype).replace(allow_tf32=allow_tf32, quantized=quantized))
+
+
 class Spec(NamedTuple):
     """What a call computes.
 

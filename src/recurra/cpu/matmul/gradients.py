@@ -1,5 +1,7 @@
 """The large products of a backward pass, over many tokens at once. Their sums have a fixed order."""
 
+import itertools
+
 from recurra.cpu.matmul import narrowing
 from recurra.cpu.matmul.multiply import Rows, multiply_by
 from recurra.cpu.matmul.panels import Panels
@@ -13,8 +15,8 @@ from recurra.jit.dots import Dot
 from recurra.jit.shuffles import concatenate
 from recurra.jit.storage import ITEMSIZES
 from recurra.jit.system import prefetch
-from recurra.jit.values import FLOATS, I8, Index, Pointer, Value, constant, minimum, target
-from recurra.runtime.memory import round_up
+from recurra.jit.values import FLOATS, I8, Index, Pointer, Value, constant, minimum, select, target
+from recurra.runtime.memory import LINE, round_up
 from recurra.runtime.recording import Recording
 from recurra.runtime.task import Task
 
@@ -23,6 +25,9 @@ _COLUMN_BLOCK_BYTES = 1024  # so that a packed block stays in the second-level c
 _ROW_BLOCK = 96  # at least, to repay the packing
 _STRIP = 8  # elements between tokens in a packed strip of rows
 _SUM_VECTORS = 4
+_TOKENS_AHEAD = 8  # that packing prefetches
+_NARROW_VECTORS = 4  # in a row of the operand, below which the adjoint may fill the vectors in its place
+_WORTH_TRANSPOSING = 256  # tokens
 
 
 def _accumulate(home: Pointer, total: Value, count: Index | None, adds: Value) -> None:
@@ -32,97 +37,133 @@ def _accumulate(home: Pointer, total: Value, count: Index | None, adds: Value) -
     home.store(result.get(), count)
 
 
-def outer_products(signature: Signature, left_type: str, right_type: str, dot: Dot, vectors: int) -> None:
-    """result[m, n] (+)= the sum over tokens of left[token, m] * right[token, n]."""
-    itemsize = ITEMSIZES[left_type]
-    task, element, lanes = Task(signature), FLOATS[itemsize], target().lanes(itemsize)
-    width, most_rows = lanes * vectors, tile_rows(target(), vectors)
-    columns, row_block, column_block = (
-        task.integer(name) for name in ("columns", "row_block", "column_block")
+def outer_products(
+    signature: Signature, left_type: str, right_type: str, dot: Dot, vectors: int, transposed: bool
+) -> None:
+    """sums[m, n] = the sum over tokens of left[token, m] * right[token, n]; result (+)= sums.
+
+    If `transposed`, a task has every m, result[n, m] takes the sums, and bias[n] the sum of right[token, n].
+    """
+    element, lanes = dot.sums, target().lanes(dot.sum_size)
+    task, width, most_rows = Task(signature), lanes * vectors, tile_rows(target(), vectors)
+    rows, columns, row_block, column_block, across = (
+        task.integer(name) for name in ("rows", "columns", "row_block", "column_block", "across")
     )
-    first_row, first_column = (
-        task.index // task.integer("across") * row_block,
-        task.index % task.integer("across") * column_block,
-    )
-    end_row, end_column = (
-        minimum(first_row + row_block, task.integer("rows")),
-        minimum(first_column + column_block, columns),
-    )
+    first_row, first_column = task.index // across * row_block, task.index % across * column_block
+    end_row, end_column = minimum(first_row + row_block, rows), minimum(first_column + column_block, columns)
     strip = task.pointer("scratch", element) + task.thread * task.integer("scratch_size")
-    panels = strip + _TOKEN_BLOCK * _STRIP
-    first, end = span_of_tokens(task)
+    panels, result = strip + _TOKEN_BLOCK * _STRIP, task.pointer("result", element)
+    own_sums = panels + (_TOKEN_BLOCK * column_block - first_column)
+    sums, stride = (own_sums, column_block) if transposed else (result, columns)
+    (first, end), adds_to_result = span_of_tokens(task), task.integer("adds") > 0
+    reads_left_in_place = dot.group == 1 and left_type == dot.left
 
     def panel(column: Value) -> Pointer:
         return panels + (column - first_column) * _TOKEN_BLOCK
 
-    def multiply_tile(row: Value, height: int, column: Value, steps: Value, adds: Value) -> None:
-        homes = [task.pointer("result", element) + (row + r) * columns + column for r in range(height)]
-        for home in homes:
-            prefetch(home + (width - 1))
-
-        def finish(sums: Sums) -> None:
+    def pack_right(token: Value, depth: Value, adds: Value) -> None:
+        for column in loop(first_column, end_column, width):
             for count in whole_or_part(columns - column, width):
-                for home, totals in zip(homes, sums, strict=True):
-                    _accumulate(home, concatenate(totals), count, adds)
+                total = Variable(constant(0, element, width))
+                for k in loop(dot.steps(depth)):
+                    sources = [
+                        token_row(task, "right", token + at, right_type) + column
+                        for at in dot.positions(k, depth)
+                    ]
+                    values = dot.padded(k, depth, [source.load(width, count) for source in sources])
+                    dot.store_right(panel(column), k * width, values)
+                    total.add(sum(values[1:], values[0]))
+                    for source, offset in itertools.product(sources, range(0, width, LINE // dot.sum_size)):
+                        prefetch(source + (task.integer("right.stride") * _TOKENS_AHEAD + offset))
+                if transposed:
+                    _accumulate(sums + (rows * stride + column), total.get(), None, adds)
+
+    def pack_left(token: Value, depth: Value, row: Value, height: int) -> None:
+        for k in loop(dot.steps(depth)):
+            sources = [token_row(task, "left", token + at, left_type) + row for at in dot.positions(k, depth)]
+            dot.store_right(
+                strip, k * _STRIP, dot.padded(k, depth, [each.load(_STRIP, height) for each in sources])
+            )
+
+    def multiply_tile(
+        token: Value, depth: Value, row: Value, height: int, column: Value, adds: Value
+    ) -> None:
+        homes = [sums + ((row + r) * stride + column) for r in range(height)]
+        for home, offset in itertools.product(homes, range(0, width + 1, LINE // dot.sum_size)):
+            prefetch(home + offset, write=True)
+        source, step = token_row(task, "left", token, left_type) + row, task.integer("left.stride")
+        left, left_step = (source, step) if reads_left_in_place else (strip, _STRIP)
+
+        def finish(totals: Sums) -> None:
+            for count in [None] if transposed else whole_or_part(columns - column, width):
+                for home, pieces in zip(homes, totals, strict=True):
+                    _accumulate(home, concatenate(pieces), count, adds)
 
         tile(
             [[constant(0, element, lanes)] * vectors] * height,
-            steps,
-            lambda r, k: dot.load_left(strip, k * _STRIP + r),
+            dot.steps(depth),
+            lambda r, k: dot.load_left(left + k * left_step, r),
             lambda v, k: dot.load_right(panel(column), k * width + v * lanes, lanes),
             finish,
             unroll=4 if height == most_rows else 1,
+            ahead=None if transposed else lambda k: prefetch(source + (k * dot.group * step + 2 * _STRIP)),
             step=dot.step,
         )
 
     for token, depth in even_pieces(first, end, _TOKEN_BLOCK):
-        adds = (token > first) | (task.integer("adds") > 0)
-        steps = dot.steps(depth)
-        for k in loop(steps):
-            sources = [token_row(task, "right", token + at, right_type) for at in dot.positions(k, depth)]
-            for column in loop(first_column, end_column, width):
-                for count in whole_or_part(columns - column, width):
-                    values = [(source + column).load(width, count) for source in sources]
-                    dot.store_right(panel(column), k * width, dot.padded(k, depth, values))
+        adds = token > first if transposed else (token > first) | adds_to_result
+        pack_right(token, depth, adds)
         for row, size in even_pieces(first_row, end_row, most_rows):
             for height in cases(size, range(1, most_rows + 1)):
-                for k in loop(steps):
-                    sources = [
-                        token_row(task, "left", token + at, left_type) + row for at in dot.positions(k, depth)
-                    ]
-                    values = [source.load(_STRIP, height) for source in sources]
-                    dot.store_right(strip, k * _STRIP, dot.padded(k, depth, values))
-                    for source in sources:
-                        prefetch(source + 2 * _STRIP)
+                if not reads_left_in_place:
+                    pack_left(token, depth, row, height)
                 for column in loop(first_column, end_column, width):
-                    multiply_tile(row, height, column, steps, adds)
+                    multiply_tile(token, depth, row, height, column, adds)
+
+    for column in loop(first_column, select(first < end, end_column, 0)) if transposed else ():
+        for row in loop(rows):
+            _accumulate(result + (column * rows + row), sums[row * stride + column], None, adds_to_result)
+        with when(~(bias := task.pointer("bias", element)).is_null()):
+            _accumulate(bias + column, sums[rows * stride + column], None, adds_to_result)
 
 
 def weight_gradient(
-    recording: Recording, result: int, left: Tokens, right: Tokens, tokens: Span,
-    *, rows: int, columns: int, operands: str, adds: bool,
+    recording: Recording, matrix: int, bias: int, adjoint: Tokens, operand: Tokens, tokens: Span,
+    *, outputs: int, inputs: int, operands: str, adds: bool,
 ) -> None:  # fmt: skip
-    host, itemsize = targets.current(), ITEMSIZES[left.dtype]
+    """Emit matrix (+)= adjoint^T operand, and bias (+)= the adjoint's sum over tokens. Either may be 0."""
+    host, itemsize = targets.current(), ITEMSIZES[adjoint.dtype]
+    is_narrow = inputs < min(outputs, _NARROW_VECTORS * host.lanes(itemsize))
+    transposed = is_narrow and tokens.most >= _WORTH_TRANSPOSING
+    if bias and not transposed:
+        bias_gradient(recording, bias, adjoint, tokens, columns=outputs, adds=adds)
+    if not (matrix or (bias and transposed)):
+        return
+    left, right = (operand, adjoint) if transposed else (adjoint, operand)
+    rows, columns = (inputs * bool(matrix), outputs) if transposed else (outputs, inputs)
     panels = Panels.of(_TOKEN_BLOCK, columns, operands, host)
-    dot = panels.dot if panels.dot.group > 1 else Dot(left.dtype, left.dtype)  # widening would gain nothing
+    dot = (
+        panels.dot if panels.dot.group > 1 else Dot(adjoint.dtype, adjoint.dtype)
+    )  # widening would gain nothing
+    cycles = tokens.most * (rows + 4) * (panels.count * panels.vectors / 2 / dot.group + 0.1)
     across = -(-panels.count * panels.width * itemsize // _COLUMN_BLOCK_BYTES)
+    across = max(across, recording.tasks_for(cycles, panels.count)) if transposed else across
     column_block = -(-panels.count // across) * panels.width
     across = -(-columns // column_block)
-    cycles = tokens.most * rows * (panels.count * panels.vectors / 2 / dot.group + 0.3)
     down = -(-recording.tasks_for(cycles, across * max(recording.threads, rows // _ROW_BLOCK)) // across)
-    row_block = round_up(-(-rows // down), tile_rows(host, panels.vectors))
-    size = _TOKEN_BLOCK * (_STRIP + column_block)
-    arguments = left.arguments("left") | right.arguments("right") | {"result": result, "adds": int(adds)}
-    arguments |= {"rows": rows, "columns": columns, "row_block": row_block, "column_block": column_block}
-    arguments |= tokens.arguments() | {"across": across, "scratch_size": size}
+    row_block = max(1, rows) if transposed else round_up(-(-rows // down), tile_rows(host, panels.vectors))
+    size = _TOKEN_BLOCK * (_STRIP + column_block) + transposed * (rows + 1) * column_block
+    arguments = left.arguments("left") | right.arguments("right") | tokens.arguments()
+    arguments |= {"result": matrix, "bias": bias, "adds": int(adds), "rows": rows, "columns": columns}
+    arguments |= {
+        "row_block": row_block,
+        "column_block": column_block,
+        "across": across,
+        "scratch_size": size,
+    }
     arguments["scratch"] = recording.scratch(recording.threads * size * itemsize)
-    tasks = across * -(-rows // row_block)
-    recording.add(
-        kernel(outer_products, left.dtype, right.dtype, dot, panels.vectors),
-        arguments,
-        cycles=cycles,
-        tasks=tasks,
-    )
+    source = kernel(outer_products, left.dtype, right.dtype, dot, panels.vectors, transposed)
+    recording.add(source, arguments, cycles=cycles, tasks=across * max(1, -(-rows // row_block)))
 
 
 def column_sums(signature: Signature, dtype: str) -> None:

@@ -45,6 +45,7 @@ class Panels:
     dot: Dot
     lanes: int
     vectors: int  # in a panel's row
+    takes_any_rows: bool = False  # such as a network's input, whose features may be of very unlike sizes
 
     @staticmethod
     def of(depth: int, columns: int, operands: str, target: Target) -> "Panels":
@@ -54,6 +55,11 @@ class Panels:
         if needed <= _NARROW:
             vectors = min({vectors, 3, 2, min(needed, 2)}, key=lambda v: (-needed % v, v != vectors, -v))
         return Panels(depth, columns, dot, lanes, vectors)
+
+    @property
+    def has_exact_copy(self) -> bool:
+        """In float32, for the rows that would lose too much as integers."""
+        return self.dot.right == "int16" or (self.dot.right == "int8" and self.takes_any_rows)
 
     @property
     def width(self) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recurra.cpu.matmul.narrowing import exact_panels, extra_places
+from recurra.cpu.matmul.narrowing import WIDEST_SPREAD, exact_panels, extra_places
 from recurra.cpu.matmul.panels import Panels
 from recurra.cpu.matmul.rounding import LONGEST, largest_integer
 from recurra.jit.dots import Dot
@@ -58,18 +58,27 @@ def integer_panels(dot: Dot, width: int, integers: Array, scales: Array, bias: A
     return _panels(dot, width, [bias, scales, first_sums], integers)
 
 
-def pack_integers(panels: Panels, heads: int, matrix: Array, bias: Array, packed: Array) -> None:
-    """`matrix` and `bias` are float32, with a row for each of the panels' columns. `packed` is bytes."""
+def pack_integers(
+    panels: Panels, heads: int, matrix: Array, bias: Array, packed: Array, stays_exact: bool = False
+) -> None:
+    """`matrix` and `bias` are float32, with a row for each of the panels' columns. `packed` is bytes.
+
+    If an int8 matrix `stays_exact`, every row takes its float32 copy.
+    """
 
     def put(place: int, values: Array) -> None:
         packed[place : place + values.nbytes] = values.view(np.uint8)
 
     if panels.dot.right == "int8":
-        integers, scales = to_int8(matrix)
+        (integers, scales), balance = (
+            to_int8(matrix),
+            np.array([0 if stays_exact else WIDEST_SPREAD], np.float32),
+        )
     else:
         # With a weight that is not finite, no row is small enough, and all take the float32 copy.
         with np.errstate(all="ignore"):
             integers, scales, balance = _to_int16(matrix)
+    if panels.has_exact_copy:
         exact_place, balance_place, _ = extra_places(panels, heads)
         put(exact_place, _panels(exact_panels(panels).dot, panels.width, [bias], matrix))
         put(balance_place, balance)

@@ -7,7 +7,7 @@ the matrix's rows already lie as a panel's do.
 from recurra.cpu.matmul.multiply import Rows
 from recurra.cpu.matmul.panels import Panels
 from recurra.cpu.matmul.product import even_pieces
-from recurra.cpu.matmul.tile import Sums, tile
+from recurra.cpu.matmul.tile import Sums, tile, tile_rows
 from recurra.jit.compiler import Kernel, Signature, kernel
 from recurra.jit.control import Variable, cases, loop, when, whole_or_part
 from recurra.jit.shuffles import concatenate, lane_sums
@@ -26,7 +26,7 @@ from recurra.jit.values import (
     target,
 )
 
-_MOST_ROWS = 3
+_COLUMNS = 4  # of a tile of several rows
 _ROWS_OF_WEIGHTS = 16  # read along together, as prefetchers like
 
 
@@ -72,12 +72,12 @@ def multiply_directly(signature: Signature, dtype: str, vectors: int, tail: int)
             unroll=1,
         )
 
-    step = min(lanes, 8)
+    step, most_rows = min(lanes, 8), max(3, tile_rows(target(), _COLUMNS))
     for position in loop(0, columns, step):
         column = select(descending > 0, columns - step - position, position)
-        for row, size in even_pieces(0, count, _MOST_ROWS):
-            for height in cases(size, range(1, _MOST_ROWS + 1)):
-                width = step if height == 1 else min(step, 4)
+        for row, size in even_pieces(0, count, most_rows):
+            for height in cases(size, range(1, most_rows + 1)):
+                width = step if height == 1 else min(step, _COLUMNS)
                 for offset in loop(0, step, width):
                     multiply_tile(row, height, column + offset, width)
 
@@ -118,9 +118,10 @@ def multiply_transposed(signature: Signature, dtype: str, vectors: int) -> None:
             1,
         )
 
+    most_rows = tile_rows(target(), vectors)
     for start, size in even_pieces(0, depth, _ROWS_OF_WEIGHTS):
-        for row, some in even_pieces(0, count, _MOST_ROWS):
-            for height in cases(some, range(1, _MOST_ROWS + 1)):
+        for row, some in even_pieces(0, count, most_rows):
+            for height in cases(some, range(1, most_rows + 1)):
                 for column in loop(first, end, lanes * vectors):
                     for left in whole_or_part(end - column, lanes * vectors):
                         multiply_tile(row, height, column, left, start, size)

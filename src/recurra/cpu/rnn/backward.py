@@ -8,6 +8,7 @@ chunk's large products:
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 
 from recurra.cells.derivative import Adjoint, Derivative
 from recurra.cpu import tokens
@@ -15,12 +16,15 @@ from recurra.cpu.conversion import convert
 from recurra.cpu.matmul import gradients
 from recurra.cpu.rnn.batch import Batch, Prelude
 from recurra.cpu.rnn.launch import Boundaries, Launch
+from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.passes import Pass
 from recurra.cpu.rnn.resets import gradient_at_resets
 from recurra.cpu.rnn.stack import Stack
 from recurra.cpu.rnn.tape import Tape
 from recurra.cpu.tokens import Tokens
 from recurra.descriptors.rnn import BIAS_OF, input_names, weight_name
+
+_OTHER_ROUNDS = 6  # of a layer's window, besides its products: four for masks, the recurrence, and dx's sum
 
 
 class Backward(Pass):
@@ -45,6 +49,7 @@ class Backward(Pass):
         self._d_inputs: dict[str, list[Tokens]] = {
             name: [] for name in d.cell.inputs if f"input.{name}" in self._wanted
         }
+        self._launches: dict[int, tuple[Launch, dict[str, Tokens]]] = {}
         self._dx = batch.write(buffers["d.x"], d.dtype) if "x" in self._wanted else None
         layers = [
             layer
@@ -64,88 +69,102 @@ class Backward(Pass):
                 convert(self.recording, (result.address, self.sum_type), None, result.layout.size)
         return result.address
 
-    def output_gradient(self) -> Tokens:
-        d = self.descriptor
-        dy = self.buffers.get("d.y") or self.batch.zeros(self.shape.steps, d.output_size, d.dtype)
-        return self.batch.read(dy, d.dtype, allows_gap=True)
+    def windows(self) -> Iterator[Tokens]:
+        """Set up each window in turn, and give its output's gradient. A pipeline's windows are the chunks."""
+        if not self.shape.tokens:
+            return
+        d, chunks = self.descriptor, self.tape.chunks(not self.descriptor.reverse)
+        given = self.buffers.get("d.y") or self.batch.zeros(self.shape.steps, d.output_size, d.dtype)
+        dy, layout = self.batch.read(given, d.dtype, allows_gap=True), self._layout(d.num_layers - 1)
+        is_pipelined = self.can_use_windows and self.start_pipeline(layout, len(chunks[0]))
+        for window in enumerate(chunks if is_pipelined else [self.times]):
+            self.window, self.times = window
+            yield dy
 
     def _derivative(self, layer: int) -> Derivative:
         return self.stack.derivative(layer, self.shape.masks, self.shape.all_states, self._sums_resets)
 
+    def _layout(self, layer: int) -> StepLayout:
+        return self.stack.layout(self._derivative(layer).step, 0)
+
     def drop(self, layer: int, kind: str, number: int, x: Tokens) -> Tokens:
-        self.batch.drop(kind, number, x, x, None, self.stack.input_size(layer))
+        self.batch.drop(kind, number, x, x, self.times, self.stack.input_size(layer))
         self.recording.next_round()
         return x
 
+    @cached_property
+    def _x(self) -> Tokens:
+        return self.batch.read(self.buffers["x"], self.descriptor.dtype)
+
     def _input(self, layer: int) -> Tokens:
         """As the forward pass multiplied it."""
-        if layer:
-            return self.tape.input(layer)
-        x, width = self.batch.read(self.buffers["x"], self.descriptor.dtype), self.descriptor.input_size
-        if "input_dropout" not in self.shape.masks:
-            return x
-        masked = self.batch.scratch(width, x.dtype)
-        self.batch.drop("input_dropout", 0, masked, x, None, width)
-        self.recording.next_round()
+        if layer or "input_dropout" not in self.shape.masks:
+            return self.tape.input(layer) if layer else self._x
+        masked = self.batch.scratch(width := self.descriptor.input_size, self._x.dtype, self.times)
+        self.batch.drop("input_dropout", 0, masked, self._x, self.times, width)
         return masked
 
-    def _room_for_dx(self, layer: int, direction: int, dy: Tokens) -> Tokens:
+    def _room_for_dx(self, layer: int, direction: int) -> Tokens:
         d, width = self.descriptor, self.stack.input_size(layer)
         if "weight_ih" in self.stack.shapes[layer]:
             panels = self.stack.input_transpose(layer).panels
             width = panels.count * panels.width  # whole panels are written
         if self._dx and (layer, direction, width, d.dtype) == (0, 0, d.input_size, self.sum_type):
             return self._dx
-        if 0 < layer < d.num_layers - 1 and not d.bidirectional and dy.dtype == self.sum_type:
-            return dy  # each chunk of it has been read by then
-        return self.batch.scratch(width, self.sum_type)
+        return self.batch.scratch(width, self.sum_type, self.times)
 
     def layer(self, layer: int, dy: Tokens) -> Tokens | None:
-        d, width, x = self.descriptor, self.stack.input_size(layer), self._input(layer)
-        wants_dx = layer > self._lowest_layer or "x" in self._wanted
-        terms = [self._room_for_dx(layer, each, dy) for each in range(d.directions * wants_dx)]
-        plan = self.plan(self.stack.layout(self._derivative(layer).step, 0), layer)
-        for direction in self.directions(plan.together):
+        d, width = self.descriptor, self.stack.input_size(layer)
+        rounds = _OTHER_ROUNDS + max(len(self._derivative(each).adjoints) for each in (0, d.num_layers - 1))
+        self.take_turn(d.num_layers - 1 - layer, 0, rounds)
+        x, wants_dx = self._input(layer), layer > self._lowest_layer or "x" in self._wanted
+        self.recording.next_round()
+        terms = [self._room_for_dx(layer, each) for each in range(d.directions * wants_dx)]
+        for direction in self.directions(self.plan(self._layout(layer), layer).together):
             half = dy.columns_from(direction * d.state_sizes[0] * (d.bidirectional != "sum"))
             self._direction(layer, direction, {"x": x, "dy": half}, terms[direction] if terms else None)
-        for parts in self._d_inputs.values():
-            if len(parts) > 1:
-                tokens.add(self.recording, parts[0], parts, self.batch.span(), d.hidden_size)
-                del parts[1:]
         if not terms:
             return None
-        dx = terms[0] if terms[0].dtype == d.dtype else self.batch.scratch(width, d.dtype)
+        dx = terms[0] if terms[0].dtype == d.dtype else self.batch.scratch(width, d.dtype, self.times)
         dx = self._dx if self._dx and not layer else dx
         if terms != [dx]:
-            tokens.add(self.recording, dx, terms, self.batch.span(), width)
+            tokens.add(self.recording, dx, terms, self.batch.span(self.times), width)
         self.recording.next_round()
         return dx
 
-    def _direction(self, layer: int, direction: int, arrays: dict[str, Tokens], dx: Tokens | None) -> None:
-        d, cell, step = self.descriptor, self.cell(layer, direction), self._derivative(layer).step
-        layout, reverse = self.stack.layout(step, 0), d.runs_in_reverse(layer, direction)
-        plan, weights = self.plan(layout, layer), self.weights.arguments(layout, layer, direction)
-        boundaries = Boundaries(
-            self._d_final[cell], self._zeros[cell], self._d_initial[cell], self.resets, replaces_initial=False
+    def _new_launch(self, layer: int, direction: int) -> tuple[Launch, dict[str, Tokens]]:
+        """Also the arrays that last from one window to the next."""
+        d, cell, layout = self.descriptor, self.cell(layer, direction), self._layout(layer)
+        arrays = {
+            f"d_every{index}": self.batch.read(buffer, self.sum_type, allows_gap=True)
+            for index, buffer in self.every_state("d.every", cell)
+        }
+        for name, parts in self._d_inputs.items():
+            if f"dinput.{name}" in dict(self._derivative(layer).step.records):
+                parts.append(
+                    arrays.setdefault(f"dinput.{name}", self.batch.scratch(d.hidden_size, self.sum_type))
+                )
+        states = self._d_final[cell], self._zeros[cell], self._d_initial[cell]
+        boundaries, descending = (
+            Boundaries(*states, self.resets, False),
+            not d.runs_in_reverse(layer, direction),
         )
-        launch = Launch(self.batch, d, layout, plan, not reverse, boundaries)
+        return Launch(self.batch, d, layout, self.plan(layout, layer), descending, boundaries), arrays
+
+    def _direction(self, layer: int, direction: int, arrays: dict[str, Tokens], dx: Tokens | None) -> None:
+        cell, reverse = self.cell(layer, direction), self.descriptor.runs_in_reverse(layer, direction)
+        if cell not in self._launches:
+            self._launches[cell] = self._new_launch(layer, direction)
+        launch, lasting = self._launches[cell]
+        plan, weights = launch.plan, self.weights.arguments(launch.layout, layer, direction)
         # If the recurrence leaves threads idle, they do the last chunk's products beside it.
         overlaps = plan.groups * plan.parts * (1 + plan.together) < self.threads and not self.tape.recomputes
-
-        arrays |= self.step_arrays(cell, None) | ({"dx": dx} if dx else {})
-        for index, buffer in self.every_state("d.every", cell):
-            arrays[f"d_every{index}"] = self.batch.read(buffer, self.sum_type, allows_gap=True)
-        widths = {name: sum(node.width for node in row) for name, row in step.records}
-        for name, parts in self._d_inputs.items():
-            if (record := f"dinput.{name}") in widths:
-                arrays[record] = self.batch.scratch(d.hidden_size, self.sum_type)
-                parts.append(arrays[record])
-
-        chunks = self.tape.chunks(not reverse)
-        for number, times in enumerate(chunks):
+        arrays |= lasting | self.step_arrays(cell, self.times) | ({"dx": dx} if dx else {})
+        chunks = self.tape.chunks(not reverse) if len(self.times) == self.shape.steps else [self.times]
+        for number, times in enumerate(chunks, self.window):
             held = arrays | {
-                name: self.batch.scratch(width, self.sum_type, times)
-                for name, width in widths.items()
+                name: self.batch.scratch(sum(node.width for node in row), self.sum_type, times)
+                for name, row in self._derivative(layer).step.records
                 if name not in arrays
             }
             if self.tape.recomputes:
@@ -155,11 +174,8 @@ class Backward(Pass):
             launch.emit(times, held, weights)
             self._at_resets(cell, reverse, held, times)
             self._large_products(layer, direction, held, dx, times, adds=number > 0 or self._accumulates)
-            if not overlaps or number == len(chunks) - 1:
-                self.recording.next_round()
-        gradient = self._d_weights.get(weight_name("weight_hh", layer, direction))
-        if gradient and "weight_dropout" in self.shape.masks:
-            self.weights.drop_connections(layer, direction, gradient, gradient, self.sum_type)
+            self.recording.round += not overlaps
+        self.recording.round += overlaps
 
     def _recompute(
         self, layer: int, direction: int, arrays: dict[str, Tokens], chunk: int, times: range
@@ -205,27 +221,38 @@ class Backward(Pass):
     ) -> None:  # fmt: skip
         vector = BIAS_OF.get(adjoint.weight, "") if adjoint.operand else adjoint.weight
         d_vector, d_matrix = (
-            self._d_weights.get(weight_name(name, layer, direction)) for name in (vector, adjoint.weight)
+            self._d_weights.get(weight_name(name, layer, direction), 0) for name in (vector, adjoint.weight)
         )
         itemsize = self.stack.itemsize
         for column, row, rows in _contiguous(adjoint):
-            left = held[adjoint.record].columns_from(column)
-            if d_vector:
-                result = d_vector + row * itemsize
-                gradients.bias_gradient(self.recording, result, left, span, columns=rows, adds=adds)
-            if adjoint.operand and d_matrix:
-                columns = self.stack.shapes[layer][adjoint.weight][1]
-                each = rows if adjoint.heads == 1 else columns  # a head's rows multiplied that head's columns
-                for first in range(0, rows, each):
-                    right = held[adjoint.operand[0]].columns_from(adjoint.operand[1] + first % adjoint.height)
-                    result = d_matrix + (row + first) * columns * itemsize
-                    gradients.weight_gradient(
-                        self.recording, result, left.columns_from(first),
-                        right, span, rows=each, columns=columns, operands=self.stack.operands, adds=adds,
-                    )  # fmt: skip
+            record = held[adjoint.record].columns_from(column)
+            if not adjoint.operand:
+                if d_vector:
+                    result = d_vector + row * itemsize
+                    gradients.bias_gradient(self.recording, result, record, span, columns=rows, adds=adds)
+                continue
+            inputs = self.stack.shapes[layer][adjoint.weight][1]
+            outputs = rows if adjoint.heads == 1 else inputs  # a head's rows multiplied that head's columns
+            for first in range(0, rows, outputs):
+                matrix = d_matrix and d_matrix + (row + first) * inputs * itemsize
+                bias = d_vector and d_vector + (row + first) * itemsize
+                operand = held[adjoint.operand[0]].columns_from(adjoint.operand[1] + first % adjoint.height)
+                gradients.weight_gradient(
+                    self.recording, matrix, bias, record.columns_from(first), operand, span,
+                    outputs=outputs, inputs=inputs, operands=self.stack.operands, adds=adds,
+                )  # fmt: skip
 
     def finish(self) -> None:
-        """Emit the round that takes sums to the buffers of narrow weights and of the cell's inputs."""
+        """Emit the last touches to the gradients of the weights and of the cell's inputs."""
+        d = self.descriptor
+        self.recording.finish_rounds()
+        for layer, direction in itertools.product(range(d.num_layers), range(d.directions)):
+            gradient = self._d_weights.get(weight_name("weight_hh", layer, direction))
+            if gradient and "weight_dropout" in self.shape.masks:
+                self.weights.drop_connections(layer, direction, gradient, gradient, self.sum_type)
+        for parts in self._d_inputs.values():
+            if len(parts) > 1:
+                tokens.add(self.recording, parts[0], parts, self.batch.span(), d.hidden_size)
         self.recording.finish_rounds()
         for name, sums in self._d_weights.items():
             if (result := self.buffers[f"d.{name}"]).address != sums:

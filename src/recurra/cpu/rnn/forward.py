@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from recurra.cpu import tokens
 from recurra.cpu.rnn.batch import Batch
-from recurra.cpu.rnn.launch import Launch, plan_for
+from recurra.cpu.rnn.launch import Launch
 from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.passes import Pass
 from recurra.cpu.rnn.stack import Stack
@@ -15,7 +15,6 @@ WINDOW_BYTES = 2 << 20  # of a layer's output, between one layer and the next
 _FEWEST_STEPS = 16  # in a window
 _PIPELINE_WINDOWS = 64  # at least, if the steps allow, so that filling the pipeline costs little
 _PIPELINE_CYCLES = 30_000  # at least, for a layer's share of a window
-_PIPELINE_GAIN = 0.95  # of the time without one, which a pipeline must beat
 
 
 class _Turn(IntEnum):
@@ -39,7 +38,6 @@ class Forward(Pass):
         self._x = batch.read(self.buffers["x"], d.dtype, allows_gap="input_dropout" not in self.shape.masks)
         self._y = y and batch.write(y, d.dtype, allows_gap=d.bidirectional != "sum")
         self._launches: dict[int, tuple[Launch, dict[str, int], dict[str, Tokens]]] = {}
-        self._is_pipelined, self._window, self._first_round = False, 0, self.recording.round
         _ = self.forward_states  # without any step, the final states are still written
 
     def _layout(self, layer: int) -> StepLayout:
@@ -54,47 +52,35 @@ class Forward(Pass):
         steps = self._window_steps()
         starts = range(0, self.shape.steps, steps)
         for index, start in enumerate(starts[::-1] if self.descriptor.reverse else starts):
-            self._window, self._times = index, range(start, min(start + steps, self.shape.steps))
+            self.window, self.times = index, range(start, min(start + steps, self.shape.steps))
             yield self._x
 
     def _window_steps(self) -> int:
         d, steps, layers = self.descriptor, self.shape.steps, self.descriptor.num_layers
         has_scratch = layers > 1 or self.shape.masks or not self._y
-        if d.bidirectional or d.reverse == "alternate" or self.shape.tape == "recompute" or not has_scratch:
+        if not (self.can_use_windows and has_scratch):
             return steps
         step_bytes = -(-self.shape.tokens // steps) * d.output_size * self.stack.itemsize
-        most = max(_FEWEST_STEPS, WINDOW_BYTES // step_bytes)
-        if self.threads > 1 and d.algo == "auto" and layers > 1:
-            share, layout = max(1, self.threads // layers), self._layout(layers - 1)
-            cycles, together = (plan_for(layout, d, self.shape, n).step_cycles for n in (share, self.threads))
-            wanted = max(steps // _PIPELINE_WINDOWS, 1 << int(_PIPELINE_CYCLES // cycles).bit_length())
-            window = min(most, max(wanted, _FEWEST_STEPS))
-            side_by_side = cycles * max(1, layers / self.threads) * (steps + window * (layers - 1))
-            if side_by_side < _PIPELINE_GAIN * together * layers * steps:
-                self._is_pipelined, self.threads = True, share
-                self.recording.notes.append(f"layers side by side, {window} steps apart")
-                return window
-        return min(most, steps)
+        most, layout = max(_FEWEST_STEPS, WINDOW_BYTES // step_bytes), self._layout(layers - 1)
+        enough = 1 << int(_PIPELINE_CYCLES // self.step_cycles(layout, self.layer_threads)).bit_length()
+        window = min(most, max(steps // _PIPELINE_WINDOWS, enough, _FEWEST_STEPS))
+        return window if self.start_pipeline(layout, window) else min(most, steps)
 
     def _take_turn(self, layer: int, turn: _Turn) -> None:
-        """A pipeline goes along the diagonals of (layer, window), as many at a time as it has threads for."""
-        if self._is_pipelined:
-            layers = self.descriptor.num_layers
-            position = ((self._window + layer) * layers + layer) // min(layers, self.recording.threads)
-            self.recording.round = self._first_round + position * len(_Turn) + turn
+        self.take_turn(layer, turn, len(_Turn))
 
     def drop(self, layer: int, kind: str, number: int, x: Tokens) -> Tokens:
         width = self.stack.input_size(layer)
-        result = x if layer else self.batch.scratch(width, x.dtype, self._times)
+        result = x if layer else self.batch.scratch(width, x.dtype, self.times)
         self._take_turn(layer, _Turn[kind.upper()])
-        self.batch.drop(kind, number, result, x, self._times, width)
+        self.batch.drop(kind, number, result, x, self.times, width)
         self.recording.next_round()
         return result
 
     def layer(self, layer: int, x: Tokens) -> Tokens:
         d, is_last = self.descriptor, layer == self.descriptor.num_layers - 1
         y = self._y if is_last else self.tape and self.tape.input(layer + 1)
-        y = y or self.batch.scratch(d.output_size, d.dtype, self._times)
+        y = y or self.batch.scratch(d.output_size, d.dtype, self.times)
         is_summed = d.bidirectional == "sum"
         halves = (
             y,
@@ -119,7 +105,7 @@ class Forward(Pass):
             self._launches[cell] = launch, self.weights.arguments(layout, layer, direction), records
         launch, weights, records = self._launches[cell]
         reverse = self.descriptor.runs_in_reverse(layer, direction)
-        for chunk, times in enumerate(tape.chunks(reverse) if tape and tape.recomputes else [self._times]):
+        for chunk, times in enumerate(tape.chunks(reverse) if tape and tape.recomputes else [self.times]):
             if tape and chunk:
                 launch.copy_states(tape.checkpoint(layer, direction, chunk), restores=False)
             self._take_turn(layer, _Turn.MASKS)

@@ -10,7 +10,7 @@ from recurra.cpu.matmul.narrowing import table_bytes
 from recurra.cpu.rnn.batch import Batch, Shape
 from recurra.cpu.rnn.kernel import recurrence
 from recurra.cpu.rnn.layout import StepLayout
-from recurra.cpu.rnn.plan import Hardware, Plan, plan
+from recurra.cpu.rnn.plan import Hardware, Plan, plans
 from recurra.cpu.tokens import Tokens
 from recurra.descriptors.checks import NARROW
 from recurra.descriptors.rnn import RNNDescriptor
@@ -23,9 +23,9 @@ from recurra.runtime.recording import LONGEST_TASK
 _PAGE = 4096
 
 
-def plan_for(layout: StepLayout, descriptor: RNNDescriptor, shape: Shape, threads: int) -> Plan:
+def plans_for(layout: StepLayout, descriptor: RNNDescriptor, shape: Shape, threads: int) -> list[Plan]:
     hardware, mean_rows = Hardware(threads, machine.cache_bytes()), -(-shape.tokens // shape.steps)
-    return plan(layout, descriptor.directions, shape.steps, mean_rows, descriptor.algo, hardware)
+    return plans(layout, descriptor.directions, shape.steps, mean_rows, descriptor.algo, hardware)
 
 
 def _carried_states(layout: StepLayout, rows: int) -> Arena:

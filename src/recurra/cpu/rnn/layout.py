@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -64,7 +64,9 @@ class Matrix:
 class StepLayout:
     """A staged step's matrices. The input product, which is done for several steps at once, is apart."""
 
-    def __init__(self, step: StagedStep, input_size: int, operands: str, target: Target) -> None:
+    def __init__(
+        self, step: StagedStep, input_size: int, operands: str, target: Target, is_first: bool = False
+    ) -> None:
         self.step, self.operands, self.target, self.heads = step, operands, target, step.heads
         self.itemsize = 8 if operands == "float64" else 4
         self.block = block_units(target, self.itemsize)
@@ -76,6 +78,8 @@ class StepLayout:
             self.input_matrix = self._matrix(
                 "wx", Product("weight_ih", gates, False, Place("token", "x"), input_size, step.inputs)
             )
+            panels = replace(self.input_matrix.panels, takes_any_rows=is_first)
+            self.input_matrix = replace(self.input_matrix, panels=panels)
         self.matrices = [*filter(None, [self.input_matrix]), *self.recurrent.values()]
         self.sources: dict[Node, tuple[Matrix, int]] = {
             node: (matrix, position)

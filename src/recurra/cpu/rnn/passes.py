@@ -3,11 +3,11 @@
 x, y and what passes between layers are in the descriptor's type; all other rows are in the type of sums.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from recurra.cpu.rnn.batch import Batch
-from recurra.cpu.rnn.launch import Boundaries, Launch, plan_for
+from recurra.cpu.rnn.launch import Boundaries, Launch, plans_for
 from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.plan import Plan
 from recurra.cpu.rnn.stack import Stack
@@ -15,6 +15,10 @@ from recurra.cpu.rnn.tape import Tape
 from recurra.cpu.rnn.weights import Weights
 from recurra.cpu.tokens import Tokens
 from recurra.runtime.buffers import Buffer, Layout
+from recurra.runtime.recording import Option
+
+_PIPELINE_GAIN = 0.95  # of the time without one, which a pipeline's estimate must beat
+_PIPELINE_DOUBT = 1.5  # within this factor, the estimate may well be wrong
 
 States = list[tuple[Tokens, ...]]  # for each cell, the rows of each state
 
@@ -28,16 +32,78 @@ class Pass:
         tape = self.buffers.get("tape")
         self.tape = Tape(stack, self.shape, self.threads, tape.address) if tape else None
         self.resets = batch.read(self.buffers["resets"], "bool") if "resets" in self.buffers else None
+        self.window, self.times = 0, range(self.shape.steps)  # the steps that now go through the layers
         self._plans: dict[StepLayout, Plan] = {}
+        self._pipeline_start: int | None = None  # a round
+        # Windows need all layers to go the same way, and a checkpoint needs its chunk to be run whole.
+        d = self.descriptor
+        self.can_use_windows = not (
+            d.bidirectional or d.reverse == "alternate" or self.shape.tape == "recompute"
+        )
 
     def cell(self, layer: int, direction: int) -> int:
         return layer * self.descriptor.directions + direction
 
+    def _choose(self, subject: str, options: Sequence[Option]) -> Option:
+        """Checkpoints have the layout of one plan, so a pass that recomputes keeps to the first guess."""
+        steps, rows, *_ = self.shape
+        if self.shape.tape == "recompute":
+            return options[0]
+        problem = (
+            type(self).__name__,
+            self.stack.digest,
+            steps.bit_length(),
+            rows,
+            self.shape.tape,
+            self.threads,
+        )
+        return self.recording.choose(f"{subject} {problem}", options)
+
     def plan(self, layout: StepLayout, layer: int) -> Plan:
         if layout not in self._plans:
-            self._plans[layout] = plan_for(layout, self.descriptor, self.shape, self.threads)
+            plans = {
+                each.split: each for each in plans_for(layout, self.descriptor, self.shape, self.threads)
+            }
+            self._plans[layout] = plans[self._choose(f"layer {layer}", [*plans])]
             self.recording.notes.append(f"from layer {layer}: {self._plans[layout]}")
         return self._plans[layout]
+
+    def start_pipeline(self, layout: StepLayout, window: int) -> bool:
+        """Whether layers run side by side from now on, each a window of steps behind the one before it."""
+        d, steps, layers = self.descriptor, self.shape.steps, self.descriptor.num_layers
+        if self.threads == 1 or layers == 1 or d.algo != "auto" or window >= steps:
+            return False
+        apart, together = (
+            self.step_cycles(layout, threads) for threads in (self.layer_threads, self.threads)
+        )
+        ratio = (
+            apart
+            * max(1, layers / self.threads)
+            * (steps + window * (layers - 1))
+            / (together * layers * steps)
+        )
+        is_worth_trying = 1 / _PIPELINE_DOUBT < ratio < _PIPELINE_DOUBT
+        if self._choose("pipeline", [ratio < _PIPELINE_GAIN, ratio >= _PIPELINE_GAIN][: 1 + is_worth_trying]):
+            self._pipeline_start, self.threads = self.recording.round, self.layer_threads
+            self.recording.notes.append(f"layers side by side, {window} steps apart")
+        return self._pipeline_start is not None
+
+    @property
+    def layer_threads(self) -> int:
+        return max(1, self.recording.threads // self.descriptor.num_layers)
+
+    def step_cycles(self, layout: StepLayout, threads: int) -> float:
+        return plans_for(layout, self.descriptor, self.shape, threads)[0].step_cycles
+
+    def take_turn(self, stage: int, turn: int, turns: int) -> None:
+        """In a pipeline, go to one of the `turns` rounds that its `stage`-th layer has for this window.
+
+        It goes along the diagonals of (stage, window), as many at a time as it has threads for.
+        """
+        if self._pipeline_start is not None:
+            layers = self.descriptor.num_layers
+            position = ((self.window + stage) * layers + stage) // min(layers, self.recording.threads)
+            self.recording.round = self._pipeline_start + position * turns + turn
 
     def directions(self, side_by_side: bool) -> Iterator[int]:
         """Each direction in turn, with the recording in the round in which that one starts."""

@@ -15,6 +15,7 @@ _MOST_ROWS = 192  # in a group, so that its results stay in cache
 _FEWEST_ROWS = 12  # in a group that need not be so small
 _TILE_ROWS = 6
 _NEARLY_FREE = 1.04
+_RIVALS, _CLOSE = 3, 1.7  # so many other splits are worth trying, if their estimates are within this factor
 _INPUT_ROWS = 96  # enough for the input product to hide the reading of its weights
 
 
@@ -30,11 +31,16 @@ class Plan(NamedTuple):
     input_steps: int  # steps whose input product is done at once; a power of two
     cycles: float  # that a step of one group takes
     turns: int  # groups for each thread
-    reason: str = ""
+    reason: str = "found by tuning"
 
     @property
     def step_cycles(self) -> float:
         return self.cycles * self.turns
+
+    @property
+    def split(self) -> tuple[bool, int, int, int]:
+        """All that tells it from the other plans for its problem."""
+        return self.together, self.groups, self.parts, self.input_steps
 
     def __str__(self) -> str:
         return (
@@ -114,8 +120,10 @@ def _with_groups(
 
 
 @functools.lru_cache(256)
-def plan(layout: StepLayout, directions: int, steps: int, batch: int, algo: str, hardware: Hardware) -> Plan:
-    """The split that should finish first, of those that `algo` allows, for a mean of `batch` live rows."""
+def plans(
+    layout: StepLayout, directions: int, steps: int, batch: int, algo: str, hardware: Hardware
+) -> list[Plan]:
+    """The split that should finish first, for a mean of `batch` live rows, and then its rivals."""
     most_parts = 1 if algo == "standard" else max(layout.granules(s.width) for s in layout.step.stages)
     options = []
     for together in {False, directions > 1 and hardware.threads > 1}:
@@ -132,4 +140,16 @@ def plan(layout: StepLayout, directions: int, steps: int, batch: int, algo: str,
                 options.append((total, chosen._replace(together=together)))
     (best, chosen), *others = sorted(options)
     rival = f"{others[0][0]:.3g} for the next best split" if others else "no other split possible"
-    return chosen._replace(reason=f"algo {algo}: an estimated {best:.3g} cycles, with {rival}")
+    rivals = [each for cycles, each in others[:_RIVALS] if cycles < _CLOSE * best]
+    rivals += [
+        each._replace(input_steps=n)
+        for each in [chosen, *rivals[:1]]
+        for n in _other_input_steps(layout, each, steps, batch)
+    ]
+    return [chosen._replace(reason=f"algo {algo}: an estimated {best:.3g} cycles, with {rival}"), *rivals]
+
+
+def _other_input_steps(layout: StepLayout, plan: Plan, steps: int, batch: int) -> list[int]:
+    rows, more, fewer = -(-batch // plan.groups), plan.input_steps * 4, plan.input_steps // 2
+    is_useful = more <= steps and more * rows <= 4 * _MOST_ROWS
+    return [*[more] * is_useful, *[fewer] * (fewer > 0)] if layout.input_matrix else []

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import zlib
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
@@ -43,6 +44,8 @@ class Stack:
         self.shapes = [d.layer_shapes(layer) for layer in range(d.num_layers)]
         self.weight_shapes, self.state_count = d.weight_shapes, len(d.state_sizes)
         self.dtype, self.state_dtype = np.dtype(d.dtype), np.dtype(self.sum_type)
+        self.summary = repr(d)
+        self.digest = zlib.crc32(self.summary.encode())
         self._graph, self.layout = functools.cache(self._new_graph), functools.cache(self._layout)
         self.forward_layout = functools.cache(self._forward_layout)
         self.input_transpose = functools.cache(self._input_transpose)
@@ -78,8 +81,8 @@ class Stack:
     def input_size(self, layer: int) -> int:
         return self.descriptor.output_size if layer else self.descriptor.input_size
 
-    def _layout(self, step: Step, input_size: int) -> StepLayout:
-        return StepLayout(stage(step), input_size, self.operands, self.target)
+    def _layout(self, step: Step, input_size: int, is_first: bool = False) -> StepLayout:
+        return StepLayout(stage(step), input_size, self.operands, self.target, is_first)
 
     def _forward_layout(
         self, layer: int, masks: Masks = NO_MASKS, all_states: bool = False, taped: bool = False
@@ -89,7 +92,9 @@ class Stack:
         records += [(f"every{i}", (state,)) for i, state in enumerate(states) if all_states]
         if taped:
             records.append(("tape", self.derivative(layer, masks).tape))
-        return self.layout(Step(states, tuple(records)), self.input_size(layer))
+        return self.layout(
+            Step(states, tuple(records)), self.input_size(layer), self.operands == "int8" and not layer
+        )
 
     def _input_transpose(self, layer: int) -> Matrix:
         """The matrix that takes the gradient of the input product to that of the input."""

@@ -6,14 +6,14 @@ import math
 from typing import NamedTuple
 
 from recurra.cpu.rnn.batch import Shape
-from recurra.cpu.rnn.launch import plan_for, state_bytes
+from recurra.cpu.rnn.launch import plans_for, state_bytes
 from recurra.cpu.rnn.stack import Masks, Stack
 from recurra.cpu.tokens import Tokens
 from recurra.jit.storage import ITEMSIZES
 from recurra.runtime.memory import padded_stride, round_up
 
 _CHUNK_TOKENS = 512  # at least: the weights' gradients are read and written once for each chunk
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 128 << 10
 _ALIGNMENT = 8  # of rows, in elements, as the GPU's kernels need it
 
 
@@ -69,7 +69,7 @@ class Tape:
         self._checkpoints: dict[int, tuple[int, int, int]] = {}  # by layer: start, groups, a group's bytes
         for layer in range(d.num_layers) if self.recomputes and self._tokens else ():
             layout = stack.forward_layout(layer, shape.masks, shape.all_states)
-            groups = plan_for(layout, d, shape, threads).groups
+            groups = plans_for(layout, d, shape, threads)[0].groups
             size = state_bytes(layout, -(-rows // groups))
             self._checkpoints[layer] = self.nbytes, groups, size
             self.nbytes += d.directions * count * groups * size

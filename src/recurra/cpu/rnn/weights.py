@@ -14,8 +14,9 @@ from recurra.descriptors.rnn import BIAS_OF, weight_name
 from recurra.jit.storage import ITEMSIZES
 from recurra.runtime.recording import Recording
 
-_DIRECT_TOKENS = 24  # up to this many, reading live weights as they lie beats packing them
-_TRANSPOSED_TOKENS = 6
+DIRECT_TOKENS = (
+    64  # up to this many, and two for each register, reading live weights as they lie beats packing
+)
 
 
 def pack_matrix(
@@ -92,10 +93,8 @@ class Weights:
         weights, bias = (
             self._live(n, layer, direction) for n in (product.matrix, BIAS_OF.get(product.matrix, ""))
         )
-        most = min(_DIRECT_TOKENS, 1 + panels.depth // 4)
-        if product.transposed:
-            most = _TRANSPOSED_TOKENS if matrix.heads == 1 else 0
-        if self._batch.shape.tokens <= most:
+        most = min(DIRECT_TOKENS, 2 * self._stack.target.registers, 1 + panels.depth // 4)
+        if self._batch.shape.tokens <= most and not (product.transposed and matrix.heads > 1):
             return {
                 "multiply": unpacked.multiplier(panels, self._dtype, product.transposed).address,
                 "weights": weights,

@@ -236,9 +236,7 @@ class Recurrence:
             raise ValueError(f"the tape is for {self._threads} thread(s); expected {recording.threads}")
         arranged = {name: self._as_passes_take_it(name, each) for name, each in buffers.items()}
         steps, rows, *_ = self.shape
-        recording.notes.append(
-            f"{self.stack.descriptor} steps={steps} batch={rows} on {self.stack.target.name}"
-        )
+        recording.notes.append(f"{self.stack.summary} steps={steps} batch={rows} on {self.stack.target.name}")
         return Batch(recording, self.shape, arranged)
 
     def forward(self, recording: Recording, buffers: Mapping[str, Buffer]) -> None:
@@ -257,7 +255,7 @@ class Recurrence:
         """
         batch = self._batch(recording, buffers)
         backend = Backward(self.stack, batch)
-        if self.shape.tokens:
-            walk.backward(self.stack.descriptor, backend, backend.output_gradient(), self.shape.masks)
+        for dy in backend.windows():
+            walk.backward(self.stack.descriptor, backend, dy, self.shape.masks)
         backend.finish()
         batch.finish()

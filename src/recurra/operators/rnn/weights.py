@@ -15,12 +15,29 @@ from recurra.runtime.call import PreparedCall
 from recurra.runtime.memory import Array, Block
 from recurra.runtime.recording import Recording
 
+_FIRST_MATRICES = [weight_name("weight_ih", 0, direction) for direction in (0, 1)]
+_COARSEST_COLUMN = 0.1  # the error of rounding, over the size of an input's weights
+_LARGEST_ERROR = 0.04  # in a gate's sum, from inputs of size 1
 
-def quantize(name: str, matrix: Array) -> tuple[Array, Array]:
-    """A matrix as int8, and a scale for each row."""
+
+def _suffers_from_rounding(matrix: Array, scales: Array) -> bool:
+    """For the matrix that meets the network's input, where a feature may be of any size.
+
+    Small weights are a sign of a large feature, and large ones magnify every error.
+    """
+    error = np.sqrt(np.square(scales, dtype=np.float64).mean() / 12)  # of one weight
+    columns = np.sqrt(np.square(matrix, dtype=np.float64).mean(axis=0))
+    is_coarse = error > _COARSEST_COLUMN * columns.min(where=columns > 0, initial=np.inf)
+    return bool(is_coarse or error * matrix.shape[1] ** 0.5 > _LARGEST_ERROR)
+
+
+def quantize(name: str, matrix: Array) -> tuple[Array, Array] | None:
+    """The matrix of that name as int8, with a scale for each row; or None if it should stay in floats."""
     if not np.isfinite(matrix).all():
         raise ValueError(f"{name} holds NaN or infinity; expected finite weights to quantise")
-    return to_int8(matrix)
+    integers, scales = to_int8(matrix)
+    is_lossy = name in _FIRST_MATRICES and not np.array_equal(dequantize(integers, scales), matrix)
+    return None if is_lossy and _suffers_from_rounding(matrix, scales) else (integers, scales)
 
 
 def dequantize(integers: Array, scales: Array) -> Array:
@@ -43,8 +60,8 @@ class PackedWeights:
             name: np.require(check_shape(name, weights[name], shape), dtype, ["C", "A"])
             for name, shape in stack.weight_shapes.items()
         }
-        if d.quantized:
-            arrays |= {n: dequantize(*quantize(n, each)) for n, each in arrays.items() if each.ndim == 2}
+        rounded = {n: quantize(n, each) for n, each in arrays.items() if d.quantized and each.ndim == 2}
+        arrays |= {name: dequantize(*parts) for name, parts in rounded.items() if parts}
         block, recording = Block(places[None]), Recording(threads or machine.get_num_threads())
         self.array = block.view()
         self.buffer = Buffer(block.address, Layout.dense([block.size], "uint8"))
@@ -56,7 +73,10 @@ class PackedWeights:
                 rows = matrix.order.ravel()
                 biases = np.zeros(len(rows), np.float32) if bias is None else bias[rows].astype(np.float32)
                 values = values[rows].astype(np.float32, copy=False)
-                pack_integers(matrix.panels, matrix.heads, values, biases, self.array[places[key] :])
+                stays_exact = not rounded.get(weight_name(name, layer, direction))
+                pack_integers(
+                    matrix.panels, matrix.heads, values, biases, self.array[places[key] :], stays_exact
+                )
             else:
                 sources = recording.constant(values), 0 if bias is None else recording.constant(bias)
                 pack_matrix(recording, matrix, dtype, *sources, block.address + places[key])
