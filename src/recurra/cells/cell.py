@@ -114,7 +114,7 @@ class Cell:
         return any(each.op == op and data in (None, each.data) for each in self.operations)
 
     def __call__(self, wx: Sequence[Term], *others: Any, **keywords: Any) -> tuple[Expression, ...]:
-        return self.apply(wx, *[None] * (not self.recurrent), *others, **keywords)
+        return self.apply(wx, *(others if self.recurrent else (None, *others)), **keywords)
 
     def apply(
         self, wx: Sequence[Term], rh: Any, state: Sequence[Term], **keywords: Any

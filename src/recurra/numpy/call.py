@@ -14,6 +14,7 @@ from recurra.operators.rnn.recurrence import Options
 from recurra.runtime.buffers import Layout
 from recurra.runtime.machine import get_num_threads
 from recurra.runtime.memory import Array, address, lease
+from recurra.runtime.openmp import default_team
 
 
 def named_states(stack: Stack, name: str, label: str, value: Any) -> dict[str, Array]:
@@ -89,6 +90,7 @@ def compile_kernels(
 ) -> None:
     """Record a call of each kind, which compiles its kernels. With `masks`, they are those of training."""
     d, is_training = stack.descriptor, masks is not None
+    default_team()  # PyTorch's threads have kernels of their own
     longest = max(1, (1 << 20) // batch // d.hidden_size)
     for steps, tape in itertools.product(
         [1, longest][: 1 + is_training], ["keep", "recompute"] * is_training or [""]

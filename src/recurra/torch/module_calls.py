@@ -47,7 +47,7 @@ class ModuleCalls:
             return None
         names, count, accepts, run = known
         state = () if hx is None else hx if type(hx) is tuple else (hx,)
-        tensors = x, *state, *map(parameters.get, names)
+        tensors: Any = x, *state, *map(parameters.get, names)
         try:
             return run(tensors) if len(state) == count and accepts(*tensors) else None
         except ValueError:  # a storage has been freed
