@@ -44,7 +44,7 @@ def _forget_jobs():
         conv_backward._calls,
         conv_plan._choose,
         conv_plan._variants,
-        conv_plan.blockings,
+        conv_plan._blockings,
     ):
         cache.cache_clear()
 

@@ -1,13 +1,14 @@
 """What the planner and the operators ask of an algorithm."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from recurra.cpu.conv.geometry import Footprint, PatchSize, Problem
+from recurra.cpu.conv.geometry import Footprint, PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
-from recurra.cpu.conv.patches import Blocking
+from recurra.cpu.conv.patches import Blocking, local_memory, shape_arguments
 from recurra.cpu.conv.sums import Sums
 from recurra.cpu.conv.weights import Weights
+from recurra.runtime.memory import Array
 from recurra.runtime.recording import Recording, Routine
 
 # Bytes that reach a core in a cycle. A layer's weights have left the caches since its last call.
@@ -56,6 +57,35 @@ class Algorithm(Protocol):
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, dy: Image, sums: Sums
     ) -> Routine:
         """The routine that adds one patch to the weights' gradient."""
+
+
+class Places(NamedTuple):
+    """Where a patch's numbers lie: the strips, each thread's buffers in bytes, and the kernel's arguments."""
+
+    x: Strip
+    y: Strip
+    sizes: dict[str, int]
+    arguments: dict[str, int]
+    tables: list[Array]  # that the arguments point to
+
+
+def patch_arguments(
+    recording: Recording,
+    problem: Problem,
+    blocking: Blocking,
+    places: Places,
+    x: Image,
+    y: Image,
+    **sizes: int,
+) -> dict[str, Any]:
+    """What every routine for a patch takes. `sizes` are those of further buffers."""
+    recording.kept.append(places.tables)
+    dtype, memory = (
+        problem.channels.dtype,
+        local_memory(recording, places.sizes | sizes, blocking.pieces_ahead),
+    )
+    moves = {"move_x": x.move(places.x, dtype), "move_y": y.move(places.y, dtype)}
+    return {**places.arguments, **shape_arguments(problem), **memory, **moves}
 
 
 def move_cycles(

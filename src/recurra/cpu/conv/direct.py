@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.cpu.conv import algorithm
-from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped
+from recurra.cpu.conv.algorithm import Cost, Places, Setting, move_cycles, overlapped, patch_arguments
 from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
-from recurra.cpu.conv.patches import Blocking, Work, local_memory, shape_arguments
+from recurra.cpu.conv.patches import Blocking, Work
 from recurra.cpu.conv.sums import Sums, panel_of_sums
 from recurra.cpu.conv.weights import Weights, move_all, packing_cycles, panel_of
 from recurra.cpu.fused import NOTHING
@@ -28,7 +28,7 @@ from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, call, loop, when
 from recurra.jit.values import FLOATS, I8, I64, Pointer, Value, minimum, select_pointer, target
-from recurra.runtime.memory import Array, round_up
+from recurra.runtime.memory import Array, address, round_up
 from recurra.runtime.recording import Named, Recording, Routine
 
 CHUNK = 64  # outputs that a strip holds, so that an image gets whole cache lines
@@ -42,7 +42,6 @@ def inputs_in_a_slab(c: Channels) -> int:
     return min(c.inputs, most - most % c.lanes or most)
 
 
-@functools.lru_cache(1024)
 def term_tables(
     c: Channels, axes: tuple[Cells, ...], kernel_sides: tuple[int, ...], x: Strip, y: Strip
 ) -> tuple[Array, Array]:
@@ -132,23 +131,30 @@ class Direct(NamedTuple):
             return Cost(6 * cells, reading * chunks + outputs, once)
         return Cost(6 * cells + reading, outputs, once)
 
+    @functools.lru_cache(1024)  # noqa: B019  # there are few instances
+    def _places(self, problem: Problem, patch: PatchSize) -> Places:
+        c, chunk, held = problem.channels, self.chunk(problem), self._held_inputs(problem)
+        is_planar = problem.x_is_planar and not c.is_lanewise
+        is_dense = not (c.is_lanewise or is_planar) and held < c.lanes
+        x = Strip.of([cells.x for cells in problem.axes], patch, c, held, is_planar, is_dense)
+        y = Strip.of([cells.y for cells in problem.axes], patch, c, chunk, False)
+        phases, terms = term_tables(c, problem.axes, problem.kernel, x, y)
+        sizes = {"x": x.size * c.itemsize, "y": y.size * c.itemsize}
+        sizes["cells"] = math.prod(map(math.prod, patch)) * _PAIR_BYTES
+        arguments = x.steps("x", x.pixel_size) | y.steps("y", y.pixel_size)
+        arguments |= {"chunk": chunk, "slab": inputs_in_a_slab(c), "x.channel": x.channel_size}
+        arguments |= {"phases": address(phases), "phase_count": len(phases), "terms": address(terms)}
+        return Places(x, y, sizes, arguments, [phases, terms])
+
     def _arguments(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, staging: int
     ) -> Named:
-        c, chunk, layout = problem.channels, self.chunk(problem), x.buffer.layout
-        patch, is_planar = blocking.patch, problem.x_is_planar and not c.is_lanewise
-        held = self._held_inputs(problem)
-        is_dense = not (c.is_lanewise or problem.x_is_planar) and held < c.lanes
-        x_strip = Strip.of([a.x for a in problem.axes], patch, c, held, is_planar, is_dense)
-        y_strip = Strip.of([a.y for a in problem.axes], patch, c, chunk, False)
-        phases, terms = term_tables(c, problem.axes, problem.kernel, x_strip, y_strip)
-        sizes = {"x": x_strip.size * c.itemsize, "y": y_strip.size * c.itemsize, "staging": staging}
-        sizes["cells"] = math.prod(map(math.prod, patch)) * _PAIR_BYTES
-        arguments = shape_arguments(problem) | local_memory(recording, sizes, blocking.pieces_ahead)
-        arguments |= x_strip.steps("x", x_strip.pixel_size) | y_strip.steps("y", y_strip.pixel_size)
-        arguments |= {"chunk": chunk, "slab": inputs_in_a_slab(c), "x.channel": x_strip.channel_size}
-        arguments |= {"phases": recording.constant(phases), "phase_count": len(phases)}
-        arguments |= {"terms": recording.constant(terms), "image": x.buffer.address}
+        c, layout, places = (
+            problem.channels,
+            x.buffer.layout,
+            self._places(problem.of_any_size, blocking.patch),
+        )
+        arguments = patch_arguments(recording, problem, blocking, places, x, y, staging=staging)
         arguments["product"] = kernel(indexed_product, c.dot, c.vectors, c.is_lanewise).address
         # Where each cell reads one pixel as it lies, the image is as good as a strip.
         is_plain = (
@@ -159,14 +165,14 @@ class Direct(NamedTuple):
             cells.x[3:] == (0, 0) and 0 <= cells.x.origin <= side - 1 - (count - 1) * cells.x.scale
             for cells, side, count in zip(problem.axes, sides, problem.counts, strict=True)
         )
+        arguments |= {"image": x.buffer.address, "in_place": int(in_place)}
         for axis, stride in enumerate((layout.strides[0], *layout.strides[2:])):
             footprint = problem.axes[axis].x
             arguments[f"image.{axis}"] = footprint.scale * stride
             if in_place:
                 arguments["image"] += footprint.origin * stride * c.itemsize
                 arguments |= {f"x.step.{axis}": footprint.step * stride, f"x.lattice.{axis}": stride}
-        moves = {"move_x": x.move(x_strip, c.dtype), "move_y": y.move(y_strip, c.dtype)}
-        return {**arguments, **moves, "in_place": int(in_place)}
+        return arguments
 
     def routine(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights

@@ -19,6 +19,7 @@ from recurra.descriptors.conv import Axis, ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.dots import Dot
 from recurra.jit.storage import ITEMSIZES
+from recurra.jit.targets import Target
 from recurra.runtime.memory import LINE, round_up
 
 PatchSize: TypeAlias = tuple[tuple[int, int], ...]  # (steps, lattices) for each axis
@@ -90,8 +91,7 @@ def _taps_that_matter(axis: Axis, transposed: bool, x_size: int, y_size: int) ->
     return range(first, min(axis.taps, -(-(spread + axis.before) // axis.dilation))) or range(1)
 
 
-@dataclass(frozen=True)
-class Channels:
+class Channels(NamedTuple):
     """How the channels fall into vectors and panels. A depthwise layer is one group, multiplied by lane."""
 
     inputs: int
@@ -105,7 +105,12 @@ class Channels:
 
     @staticmethod
     def of(d: ConvDescriptor) -> "Channels":
-        target, taps = targets.current(), math.prod(d.kernel)
+        return Channels._on(d, targets.current())
+
+    @staticmethod
+    @functools.lru_cache(1024)
+    def _on(d: ConvDescriptor, target: Target) -> "Channels":
+        taps = math.prod(d.kernel)
         lanes = target.lanes(ITEMSIZES[d.sum_type])
         if d.inputs == d.outputs == 1 < d.groups:
             return Channels(1, d.groups, 1, taps, True, d.sum_type, lanes, 1)
@@ -172,6 +177,11 @@ class Problem(NamedTuple):
     @property
     def phases(self) -> int:
         return math.prod([axis.phases for axis in self.axes])
+
+    @property
+    def of_any_size(self) -> "Problem":
+        """As a key for what does not depend on the counts."""
+        return Problem(*self[:2], (), *self[3:])
 
     def extents(self, tile: Sequence[int]) -> PatchSize:
         """All the (steps, lattices) along each axis, with the steps rounded up to whole tiles."""

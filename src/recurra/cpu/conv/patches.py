@@ -1,5 +1,7 @@
 """The walk over patches. It is the task of every algorithm, which supplies a routine for one patch."""
 
+import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, local_array, loop, when
 from recurra.jit.values import I8, I64, Index, Pointer, Type, Value, integer, minimum
 from recurra.runtime.memory import LINE, Arena, round_up
-from recurra.runtime.recording import Named, Recording, Routine
+from recurra.runtime.recording import Recording, Routine
 from recurra.runtime.task import Arguments, Task
 
 _PAGE = 4096
@@ -18,12 +20,16 @@ _PAGE = 4096
 class Blocking(NamedTuple):
     """How the work is cut up. A task has one group, a share of its patches, and a split of its outputs."""
 
-    patch: PatchSize
-    patches: int
+    patch: PatchSize  # at the most
+    counts: PatchSize  # of patches along the steps and the lattices of each axis
     shares: int
     splits: int
     cycles: float
     pieces_ahead: int = 0  # at most, of the images, that are fetched while a patch's products run
+
+    @property
+    def patches(self) -> int:
+        return math.prod(map(math.prod, self.counts))
 
     def __str__(self) -> str:
         sides = "x".join(str(steps * lattices) for steps, lattices in self.patch)
@@ -121,6 +127,11 @@ class Work:
         self.arguments.call(name, self.thread, self.group, self.first, self.end, *records, 0, 0, 0, 0)
 
 
+@functools.cache
+def _range_names(name: str, axis: int) -> tuple[str, ...]:
+    return tuple(f"{name}.{axis}.{field}" for field in ("size", "total", "count"))
+
+
 def _each_patch(signature: Signature, axes: int) -> None:
     task = Task(signature)
     names = ("splits", "shares", "patches", "chunk", "outputs")
@@ -133,8 +144,8 @@ def _each_patch(signature: Signature, axes: int) -> None:
     def find(number: Value, found: Patch) -> None:
         rest = Variable(number)
 
-        def next_range(name: str) -> tuple[Value, Value]:
-            size, total, count = (task.integer(f"{name}.{field}") for field in ("size", "total", "count"))
+        def next_range(name: str, axis: int) -> tuple[Value, Value]:
+            size, total, count = map(task.integer, _range_names(name, axis))
             start = Variable(0)
             with when(count > 1):
                 start.set(rest.get() % count * size)
@@ -142,7 +153,7 @@ def _each_patch(signature: Signature, axes: int) -> None:
             return start.get(), minimum(total - start.get(), size)
 
         for axis in reversed(range(axes)):
-            (lattice, lattices), (step, steps) = next_range(f"lattices.{axis}"), next_range(f"steps.{axis}")
+            (lattice, lattices), (step, steps) = next_range("lattices", axis), next_range("steps", axis)
             found.set(axis, step * task.integer(f"period.{axis}") + lattice, steps, lattices)
 
     start, stop = (patches * (share + side) // shares for side in (0, 1))
@@ -161,28 +172,39 @@ def shape_arguments(problem: Problem) -> dict[str, int]:
     return arguments
 
 
+@functools.lru_cache(1024)
+def _arena(sizes: tuple[tuple[str, int], ...]) -> Arena:
+    arena = Arena(LINE)
+    for name, size in sizes:
+        arena.reserve(name, size)
+    return arena
+
+
 def local_memory(recording: Recording, sizes: Mapping[str, int], pieces_ahead: int = 0) -> dict[str, int]:
     """The arguments for `Work.local`, from the bytes of each buffer."""
-    arena = Arena(LINE)
-    for name, size in {**sizes, "ahead": ahead_bytes(pieces_ahead)}.items():
-        arena.reserve(name, size)
+    arena = _arena((*sizes.items(), ("ahead", ahead_bytes(pieces_ahead))))
     size = round_up(arena.size, _PAGE)
-    return arena.at(recording.scratch(recording.threads * size)) | {
-        "local_bytes": size,
-        "pieces_ahead": pieces_ahead,
-    }
+    addresses = arena.at(recording.scratch(recording.threads * size))
+    return addresses | {"local_bytes": size, "pieces_ahead": pieces_ahead}
 
 
 def walk(
     recording: Recording, problem: Problem, tile: Sequence[int], blocking: Blocking, routine: Routine
 ) -> None:
-    """Record the tasks that run `routine`, which has the `shape_arguments` and a "chunk"."""
-    arguments: Named = {"routine": routine, **routine.arguments, **blocking._asdict()}
-    ranges: dict[str, int] = {}
-    for axis, (sizes, totals) in enumerate(zip(blocking.patch, problem.extents(tile), strict=True)):
-        for name, size, total in zip((f"steps.{axis}", f"lattices.{axis}"), sizes, totals, strict=True):
-            ranges |= {f"{name}.size": size, f"{name}.total": total, f"{name}.count": -(-total // size)}
-    tasks = problem.channels.groups * blocking.shares * blocking.splits
-    compiled = kernel(_each_patch, len(problem.axes))
-    recording.add(compiled, {**arguments, **ranges}, cycles=blocking.cycles, tasks=tasks)
+    """Record the tasks that run `routine`, which has the `shape_arguments` and a "chunk".
+
+    The problem may be smaller than the one that the blocking was made for. Its patches then shrink alike.
+    """
+    arguments, patches = {**routine.arguments, "routine": routine, "splits": blocking.splits}, 1
+    for axis, (totals, counts) in enumerate(zip(problem.extents(tile), blocking.counts, strict=True)):
+        for name, total, most, unit in zip(
+            ("steps", "lattices"), totals, counts, (tile[axis], 1), strict=True
+        ):
+            size = round_up(-(-total // most), unit)
+            patches *= (count := -(-total // size))
+            arguments.update(zip(_range_names(name, axis), (size, total, count), strict=True))
+    arguments["patches"] = patches
+    arguments["shares"] = shares = min(blocking.shares, patches)
+    tasks = problem.channels.groups * shares * blocking.splits
+    recording.add(kernel(_each_patch, len(problem.axes)), arguments, cycles=blocking.cycles, tasks=tasks)
     recording.finish_rounds()

@@ -27,6 +27,7 @@ _WORTH_A_THREAD = 12_000  # cycles
 _LONGEST_RUN = 32  # lattices of a dilation that a patch takes together
 _WIDE, _WIDE_PLANES = 32, 256  # cells; a patch is at least this wide before it grows down
 _WORTH_TRYING = 4  # blockings
+_LONG = 256  # cells along an axis
 _MOST_SHARES = 32  # of the weights' gradient
 _PARTIAL_SUM_BYTES = 16 << 20
 _SHARED_CACHE = 32 << 20
@@ -102,8 +103,8 @@ def _patch(problem: Problem, tile: Sequence[int], extents: PatchSize, tiles: flo
 
 def _options(
     algorithm: Algorithm, problem: Problem, setting: Setting, threads: int = 1
-) -> Iterator[tuple[PatchSize, int, float, Cost]]:
-    """(patch, how many there are, how many whole ones they amount to, the cost of a whole one)."""
+) -> Iterator[tuple[PatchSize, PatchSize, float, Cost]]:
+    """(patch, how many along each axis, how many whole ones they amount to, the cost of a whole one)."""
     extents, seen = problem.extents(algorithm.tile), set()
     cells, wanted = math.prod(map(math.prod, extents)), [*map(float, algorithm.patch_tiles(problem, setting))]
     tiles = cells / math.prod(algorithm.tile)
@@ -116,10 +117,10 @@ def _options(
     for each in wanted:
         if (patch := _patch(problem, algorithm.tile, extents, each)) not in seen:
             seen.add(patch)
-            pairs = zip(extents, patch, strict=True)
-            patches = math.prod([-(-total[0] // own[0]) * -(-total[1] // own[1]) for total, own in pairs])
+            counts = tuple([(-(-a // c), -(-b // d)) for (a, b), (c, d) in zip(extents, patch, strict=True)])
+            patches = math.prod(map(math.prod, counts))
             wholes = cells / math.prod(map(math.prod, patch))
-            yield patch, patches, (3 * wholes + patches) / 4, algorithm.cost(problem, patch, patches, setting)
+            yield patch, counts, (3 * wholes + patches) / 4, algorithm.cost(problem, patch, patches, setting)
 
 
 def cycles(algorithm: Algorithm, problem: Problem, setting: Setting) -> float:
@@ -130,10 +131,12 @@ def cycles(algorithm: Algorithm, problem: Problem, setting: Setting) -> float:
     )
 
 
-def _rounded(count: int) -> int:
+def _rounded(problem: Problem) -> Problem:
     """Long inputs of nearly one size get one plan, so that a new length rarely needs planning."""
-    spare_bits = max(0, count.bit_length() - 3) * (count > 256)
-    return -(-count >> spare_bits) << spare_bits
+    kept_bits = 2 if len(problem.counts) == 2 else 3
+    spare = [(count.bit_length() - kept_bits) * (count > _LONG) for count in problem.counts]
+    counts = tuple([-(-count >> bits) << bits for count, bits in zip(problem.counts, spare, strict=True)])
+    return Problem(*problem[:2], counts, *problem[3:])
 
 
 @functools.lru_cache(4096)
@@ -151,7 +154,7 @@ def _choose(d: ConvDescriptor, problem: Problem, setting: Setting, integers: tup
 def choose(
     d: ConvDescriptor, problem: Problem, setting: Setting, integers: tuple[str, ...] = ()
 ) -> Algorithm:
-    return _choose(d, problem._replace(counts=tuple(map(_rounded, problem.counts))), setting, integers)
+    return _choose(d, _rounded(problem), setting, integers)
 
 
 def _fetching(blocking: Blocking, problem: Problem, setting: Setting) -> list[Blocking]:
@@ -169,11 +172,11 @@ def _fetching(blocking: Blocking, problem: Problem, setting: Setting) -> list[Bl
 
 
 @functools.lru_cache(4096)
-def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> list[Blocking]:
-    """Ways to cut up a forward pass, the likeliest to be quick first. They all give the same bits."""
+def _blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> list[Blocking]:
     c, found = problem.channels, []
     chunks = -(-c.outputs // algorithm.chunk(problem))
-    for patch, patches, wholes, cost in _options(algorithm, problem, setting, threads):
+    for patch, counts, wholes, cost in _options(algorithm, problem, setting, threads):
+        patches = math.prod(map(math.prod, counts))
         total = c.groups * wholes * (cost.inputs + cost.outputs)
         useful = max(1, min(threads, int(total // _WORTH_A_THREAD)))
         least = min(chunks, math.ceil((cost.inputs + cost.outputs) / (4 * LONGEST_TASK)))
@@ -184,20 +187,25 @@ def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads:
             # Several shares for each thread let the quicker ones take over.
             tasks = max(useful * (8 if useful > 1 else 1), total / LONGEST_TASK)
             shares = min(patches, math.ceil(tasks / (c.groups * splits)))
-            found.append((duration, Blocking(patch, patches, shares, splits, total)))
+            found.append((duration, Blocking(patch, counts, shares, splits, total)))
     best, *others = [_fetching(blocking, problem, setting) for _, blocking in sorted(found)[:_WORTH_TRYING]]
     return [*best, *(pair[0] for pair in others)]
+
+
+def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> list[Blocking]:
+    """Ways to cut up a forward pass, the likeliest to be quick first. They all give the same bits."""
+    return _blockings(algorithm, _rounded(problem), setting, threads)
 
 
 def gradient_blocking(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> Blocking:
     """Patches and shares decide the order of the sums, so only the splits follow the threads."""
     c = problem.channels
-    patch, patches, wholes, cost = min(
+    patch, counts, wholes, cost = min(
         _options(algorithm, problem, setting), key=lambda option: option[2] * sum(option[3][:2])
     )
-    total = c.groups * wholes * (cost.inputs + cost.outputs)
+    total, patches = c.groups * wholes * (cost.inputs + cost.outputs), math.prod(map(math.prod, counts))
     most = min(_MOST_SHARES, patches, _PARTIAL_SUM_BYTES // c.packed_bytes, int(total // (4 * cost.once)))
     shares = 1 << max(1, most).bit_length() - 1
     useful = max(1, min(threads, int(total // _WORTH_A_THREAD)), total // (50 * LONGEST_TASK))
     splits = min(-(-c.outputs // algorithm.chunk(problem)), math.ceil(useful / (shares * c.groups)))
-    return _fetching(Blocking(patch, patches, shares, splits, total), problem, setting)[0]
+    return _fetching(Blocking(patch, counts, shares, splits, total), problem, setting)[0]

@@ -12,28 +12,32 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.cpu.conv import algorithm
-from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped
+from recurra.cpu.conv.algorithm import Cost, Places, Setting, move_cycles, overlapped, patch_arguments
 from recurra.cpu.conv.direct import inputs_in_a_slab, packed_once, term_tables, terms_in_a_cell, weight_cycles
-from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip
+from recurra.cpu.conv.geometry import PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
-from recurra.cpu.conv.patches import Blocking, Work, local_memory, shape_arguments
+from recurra.cpu.conv.patches import Blocking, Work
 from recurra.cpu.conv.weights import Weights, packing_cycles, panel_of
 from recurra.cpu.matmul.product import indexed_product, indexed_rows
 from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import call, loop
 from recurra.jit.values import FLOATS, I8, I64, integer, minimum, target
-from recurra.runtime.memory import Array
+from recurra.runtime.memory import address
 from recurra.runtime.recording import Recording, Routine
 
 
 @functools.lru_cache(1024)
-def _tables(
-    c: Channels, axes: tuple[Cells, ...], kernel_sides: tuple[int, ...], x: Strip
-) -> tuple[Array, Array]:
-    """The rows and the steps of the product."""
-    rows = np.arange(c.width, dtype=np.int64)[:, None] * (1, x.channel_size)
-    return rows, term_tables(c, axes, kernel_sides, x, x)[1][:, ::-1].copy()
+def _places(problem: Problem, patch: PatchSize) -> Places:
+    c, slab = problem.channels, inputs_in_a_slab(problem.channels)
+    x = Strip.of([cells.x for cells in problem.axes], patch, c, c.inputs, True)
+    y, plane = x._replace(footprints=tuple(cells.y for cells in problem.axes)), x.channel_size
+    rows = np.arange(c.width, dtype=np.int64)[:, None] * (1, plane)
+    terms = term_tables(c, problem.axes, problem.kernel, x, x)[1][:, ::-1].copy()
+    sizes = {"x": x.size * c.itemsize, "y": min(c.outputs, c.width) * plane * c.itemsize}
+    arguments = x.steps("x", 1) | {"rows": address(rows), "terms": address(terms)}
+    arguments |= {"chunk": c.width, "slab": slab, "plane": plane, "terms_per_input": len(terms) // slab}
+    return Places(x, y, sizes, arguments, [rows, terms])
 
 
 class Planar(NamedTuple):
@@ -82,21 +86,14 @@ class Planar(NamedTuple):
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
     ) -> Routine:
         c, weights = problem.channels, packed_once(recording, problem.channels, blocking, weights)
-        x_strip = Strip.of([cells.x for cells in problem.axes], blocking.patch, c, c.inputs, True)
-        y_strip = x_strip._replace(footprints=tuple(cells.y for cells in problem.axes))
-        rows, terms = _tables(c, problem.axes, problem.kernel, x_strip)
-        plane, slab = x_strip.channel_size, inputs_in_a_slab(c)
-        sizes = {"x": x_strip.size * c.itemsize, "y": min(c.outputs, c.width) * plane * c.itemsize}
-        arguments = local_memory(
-            recording, sizes | {"staging": weights.staging_bytes(c, slab)}, blocking.pieces_ahead
+        places, staging = (
+            _places(problem.of_any_size, blocking.patch),
+            weights.staging_bytes(c, inputs_in_a_slab(c)),
         )
-        arguments |= shape_arguments(problem) | x_strip.steps("x", 1)
-        arguments |= {"chunk": c.width, "slab": slab, "plane": plane, "terms_per_input": len(terms) // slab}
-        arguments |= {"rows": recording.constant(rows), "terms": recording.constant(terms)}
+        arguments = patch_arguments(recording, problem, blocking, places, x, y, staging=staging)
         arguments["product"] = kernel(indexed_product, c.dot, targets.current().panel_vectors, False).address
-        moves = {"move_x": x.move(x_strip, c.dtype), "move_y": y.move(y_strip, c.dtype)}
         compiled = kernel(_planar, len(problem.axes), c.itemsize, c.vectors)
-        return Routine(compiled, {**arguments, **moves, **weights.arguments(c)})
+        return Routine(compiled, {**arguments, **weights.arguments(c)})
 
 
 def _planar(signature: Signature, axes: int, itemsize: int, vectors: int) -> None:

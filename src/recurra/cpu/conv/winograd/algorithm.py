@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.cpu.conv import algorithm
-from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped
+from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped, patch_arguments
 from recurra.cpu.conv.direct import Direct, weight_cycles
 from recurra.cpu.conv.geometry import Cells, PatchSize, Problem
 from recurra.cpu.conv.moves import Image
-from recurra.cpu.conv.patches import Blocking, local_memory, shape_arguments
+from recurra.cpu.conv.patches import Blocking
 from recurra.cpu.conv.sums import Sums
 from recurra.cpu.conv.weights import Weights, packing_cycles
 from recurra.cpu.conv.winograd import kernels, slabs
@@ -26,7 +26,7 @@ from recurra.descriptors.transforms import COMPLEX_SIZES
 from recurra.jit import targets
 from recurra.jit.compiler import kernel
 from recurra.runtime.memory import round_up
-from recurra.runtime.recording import Named, Recording, Routine
+from recurra.runtime.recording import Recording, Routine
 
 # A tile is done again directly if some output's window has less than 2^-this of the tile's energy.
 # Gradients vary more from pixel to pixel than activations do, and only their norm matters.
@@ -151,26 +151,12 @@ class Winograd(NamedTuple):
         outputs += move_cycles(y, patch, p.chunk, c.lanes, planar) * p.chunks
         return Cost(inputs, outputs * _RELUCTANCE.get(max(scheme.window), 1), once)
 
-    def _arguments(
-        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image
-    ) -> Named:
-        places, dtype = (
-            places_of(self.products(problem), problem.kernel, blocking.patch),
-            problem.channels.dtype,
-        )
-        recording.kept.append(places.tables)
-        arguments = (
-            places.arguments
-            | shape_arguments(problem)
-            | local_memory(recording, places.sizes, blocking.pieces_ahead)
-        )
-        return {**arguments, "move_x": x.move(places.x, dtype), "move_y": y.move(places.y, dtype)}
-
     def forward(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
     ) -> Routine:
         c, scheme, products = problem.channels, self.scheme, self.products(problem)
-        arguments = dict(self._arguments(recording, problem, blocking, x, y))
+        places = places_of(products, problem.kernel, blocking.patch)
+        arguments = patch_arguments(recording, problem, blocking, places, x, y)
         if scheme.on_the_fly:
             arguments["transform"] = slabs.transformer(recording, products, problem, weights)
         elif weights.slabs:
@@ -178,7 +164,7 @@ class Winograd(NamedTuple):
         else:
             arguments["slabs.address"] = u = recording.scratch(products.u_bytes)
             slabs.transform_all(recording, products, problem, weights, u)
-        alone = Blocking(tuple([(side, 1) for side in self.tile]), 1, 1, 1, 0)
+        alone = Blocking(tuple([(side, 1) for side in self.tile]), (), 1, 1, 0)
         arguments["redo"] = Direct((1,) * len(self.tile)).routine(recording, problem, alone, x, y, weights)
         unevenness = _GRADIENT_UNEVENNESS if self.is_adjoint else _UNEVENNESS
         arguments["unevenness"] = _INTEGER_UNEVENNESS if scheme.dot.is_integer else unevenness
@@ -198,5 +184,6 @@ class Winograd(NamedTuple):
             ),
             "product": kernel(indexed_product, c.dot, c.vectors, False).address,
         }
-        arguments = {**self._arguments(recording, problem, blocking, x, dy), **sums.arguments(), **tables}
-        return Routine(kernel(kernels.gradient, self.scheme), arguments)
+        places = places_of(products, problem.kernel, blocking.patch)
+        arguments = patch_arguments(recording, problem, blocking, places, x, dy)
+        return Routine(kernel(kernels.gradient, self.scheme), {**arguments, **sums.arguments(), **tables})

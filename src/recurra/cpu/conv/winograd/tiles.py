@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from recurra.cpu.conv.algorithm import Places
 from recurra.cpu.conv.geometry import PatchSize, Strip
 from recurra.cpu.conv.patches import Tile, Work
 from recurra.cpu.conv.winograd.nesting import Place, dense_strides, offset, transform
@@ -20,16 +20,6 @@ from recurra.jit.values import FLOATS, I64, Index, Pointer, Value, constant, fma
 from recurra.runtime.memory import LINE, Array, address, round_up
 
 ROUNDED_TOGETHER = 4  # positions, which hide each other's latencies
-
-
-class Places(NamedTuple):
-    """Where a patch's numbers lie: the strips, each thread's buffers in bytes, and the kernel's arguments."""
-
-    x: Strip
-    y: Strip
-    sizes: dict[str, int]
-    arguments: dict[str, int]
-    tables: list[Array]  # that the arguments point to
 
 
 def _pixels(strip: Strip, places: list[list[tuple[int, int]]]) -> Array:
