@@ -1,6 +1,7 @@
 """Moving lanes between vectors."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from recurra.jit.values import Value, maximum
 
@@ -37,11 +38,11 @@ def lane_maximum(vector: Value) -> Value:
     return vector.first()
 
 
-def lane_sums(vectors: Sequence[Value]) -> Value:
+def lane_sums(vectors: Sequence[Value], add: Callable[[Value, Value], Value] = operator.add) -> Value:
     """The sum of each vector's lanes, added in an order that does not depend on how many there are."""
     count, lanes, block = len(vectors), vectors[0].lanes, 1
     while block < lanes:
         pairs = [(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]
-        vectors = [even + odd for even, odd in (_exchange_blocks(*pair, block) for pair in pairs)]
+        vectors = [add(*_exchange_blocks(*pair, block)) for pair in pairs]
         block *= 2
     return concatenate(vectors).slice(0, count)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from recurra.jit.control import Variable, loop, when
 from recurra.jit.dots import Dot, nearest_integers
-from recurra.jit.shuffles import concatenate, lane_sums
+from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import F32, I32, Pointer, Value, constant, fma, maximum, minimum, sqrt, target
 
 LONGEST = 46_300  # by norm; even after rounding, the product of two such lengths is below 2^31
@@ -17,14 +17,6 @@ _TINY, _HUGE = 1e-30, 3e38
 
 def largest_integer(dtype: str) -> int:
     return 32767 if dtype == "int16" else 127
-
-
-def _lane_peaks(vectors: Sequence[Value]) -> Value:
-    def peak(value: Value) -> Value:
-        half = value.lanes // 2
-        return peak(maximum(value.slice(0, half), value.slice(half, half))) if half else value
-
-    return concatenate([*map(peak, vectors)])
 
 
 def round_rows(
@@ -51,7 +43,7 @@ def round_rows(
     peaks = [Variable(constant(0, I32, lanes)) for _ in rows]
     for row, _, values in vectors():
         peaks[row].set(maximum(peaks[row].get(), values.bits_as(I32) & 0x7FFFFFFF))  # NaN is the largest
-    sizes = _lane_peaks([peak.get() for peak in peaks]).bits_as(F32)
+    sizes = lane_sums([peak.get() for peak in peaks], maximum).bits_as(F32)
     scales = minimum(maximum(sizes, _TINY), _HUGE) * (1 / most)
     if dot.right == "int16":
         factors, squares = scales.like(1) / scales, [Variable(constant(0, F32, lanes)) for _ in rows]

@@ -18,7 +18,7 @@ from recurra.cpu.conv.sums import Sums
 from recurra.cpu.conv.weights import Weights, packing_cycles
 from recurra.cpu.conv.winograd import kernels, slabs
 from recurra.cpu.conv.winograd.scheme import Products, Scheme, products_of
-from recurra.cpu.conv.winograd.tiles import ROUNDED_TOGETHER, places_of
+from recurra.cpu.conv.winograd.tiles import places_of
 from recurra.cpu.matmul.product import indexed_product, strided_product
 from recurra.cpu.matmul.tile import tile_rows
 from recurra.descriptors.linear import Program
@@ -100,7 +100,7 @@ class Winograd(NamedTuple):
             return "its phases share no input, so evenness cannot be judged"
         if scheme.positions > _MOST_POSITIONS or products.piece_count > _MOST_PIECES:
             return "its tiles would be too large"
-        is_plain = products.piece_count == products.phases == 1 and scheme.positions % ROUNDED_TOGETHER == 0
+        is_plain = products.piece_count == products.phases == 1
         if scheme.dot.is_integer and (not is_plain or {7, 8} & {*scheme.window} or scheme.positions > 96):
             return "integers would be too coarse for it"
         return None

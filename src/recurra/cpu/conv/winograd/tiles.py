@@ -19,8 +19,6 @@ from recurra.jit.shuffles import lane_sums
 from recurra.jit.values import FLOATS, I64, Index, Pointer, Value, constant, fma, minimum, target
 from recurra.runtime.memory import LINE, Array, address, round_up
 
-ROUNDED_TOGETHER = 4  # positions, which hide each other's latencies
-
 
 def _pixels(strip: Strip, places: list[list[tuple[int, int]]]) -> Array:
     """The strip's pixel for each choice of one (row, point) along each axis."""
@@ -157,8 +155,10 @@ class Tiles:
     def _round(self, channels: Value, row: Pointer) -> None:
         """Each position gets its own scale, so nothing is calibrated, and no tile depends on another."""
         scheme, floats, stride = self.scheme, self.local("floats"), self.work.integer("v_position")
-        for first in loop(0, scheme.positions, ROUNDED_TOGETHER):
-            positions = [first + each for each in range(ROUNDED_TOGETHER)]
+        # Positions go together, to hide each other's latencies. Each takes two registers.
+        together = max(n for n in range(1, (target().registers - 4) // 2) if scheme.positions % n == 0)
+        for first in loop(0, scheme.positions, together):
+            positions = [first + each for each in range(together)]
             round_rows(
                 scheme.dot,
                 lambda each, k, _: (floats + positions[each] * scheme.float_stride + k).load(self.lanes),  # noqa: B023
