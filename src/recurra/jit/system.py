@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from llvmlite import ir
+
 from recurra.jit.values import (
     I32,
     I64,
+    POINTER,
     VOID,
     Index,
     Pointer,
@@ -39,6 +42,15 @@ def compare_and_set(word: Pointer, expected: Index, value: Index) -> Value:
 def prefetch(address: Pointer, write: bool = False) -> None:
     purpose, keep_close, data = (constant(number, I32) for number in (write, 3, 1))
     intrinsic("llvm.prefetch.p0", VOID, address, purpose, keep_close, data)
+
+
+def opaque(pointer: Pointer) -> Pointer:
+    """The same address, of which LLVM knows nothing.
+
+    In a loop it would otherwise keep a running pointer for each offset from it, and spill them all.
+    """
+    signature = ir.FunctionType(POINTER, [POINTER])
+    return pointer.moved_to(builder().asm(signature, "", "=r,0", [pointer.raw], side_effect=False))
 
 
 def relax() -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from recurra.jit.control import local_array, loop, when
 from recurra.jit.shuffles import transpose
+from recurra.jit.system import opaque
 from recurra.jit.values import Index, Pointer, Value, constant, minimum
 
 
@@ -75,7 +76,7 @@ def copy_in(block: Block, load: Callable[[Value, Value, Value | None], Value]) -
     """`load(line, column, count)` gives a vector of the array. Lanes that no line fills become zero."""
 
     def square(line: Value, lines: Index, column: Value, count: Value | None) -> None:
-        corner = block.scratch + (column * block.stride + line)
+        corner = opaque(block.scratch + (column * block.stride + line))
         block.transpose_square(
             lambda row: load(line + row, column, count),
             lines,
@@ -96,7 +97,7 @@ def copy_out(block: Block, store: Callable[[Value, Value, Value | None, Value], 
     """`store(line, column, count, vector)` writes a vector of the array."""
 
     def square(line: Value, lines: Index, column: Value, count: Value | None) -> None:
-        corner = block.scratch + (column * block.stride + line)
+        corner = opaque(block.scratch + (column * block.stride + line))
         block.transpose_square(
             lambda row: (corner + block.stride * row).load(block.lanes),
             block.lanes if count is None else count,

@@ -9,6 +9,7 @@ from recurra.cpu.conv.winograd.tiles import Tiles
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, call, loop, when
 from recurra.jit.shuffles import lane_sums
+from recurra.jit.system import opaque
 from recurra.jit.values import I8, Pointer, Value, constant, fma, minimum
 
 
@@ -48,6 +49,8 @@ def _between_m_and_y(tiles: Tiles, count: Value, phase: Value, exposure: Variabl
     steps, squares = tiles.steps("y", work.integer("y.pixel")), Variable(constant(0, tiles.element, lanes))
 
     def transform_vector(m: Pointer, y: Pointer) -> None:
+        m, y = opaque(m), opaque(y)
+
         def load_gradient(place: Place) -> Value:
             value = (y + offset(place, steps)).load(lanes)
             squares.set(fma(value, value, squares.get()))
@@ -92,6 +95,8 @@ def _add_to_weights(tiles: Tiles, run: Run, sums: Pointer) -> None:
     positions = tiles.by_position(work.integer("u_position"))
 
     def transform_vector(du: Pointer, dw: Pointer) -> None:
+        du, dw = opaque(du), opaque(dw)
+
         def store(place: Place, value: Value) -> None:
             home, total = dw + run.taps(place) * width, Variable(value)
             with when(run.taps(place) >= 0):

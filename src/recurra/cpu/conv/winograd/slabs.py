@@ -11,7 +11,7 @@ from recurra.cpu.conv.winograd.nesting import Place, dense_strides, offset, plac
 from recurra.cpu.conv.winograd.scheme import Products, Scheme
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import local_array, loop, when
-from recurra.jit.system import prefetch
+from recurra.jit.system import opaque, prefetch
 from recurra.jit.values import FLOATS, I8, I64, Pointer, Value, maximum, minimum, select, target
 from recurra.runtime.recording import Recording, Routine
 from recurra.runtime.task import Arguments, Task
@@ -68,6 +68,8 @@ def _transform_panel(signature: Signature, scheme: Scheme) -> None:
     strides = [arguments.integer("u_position") * each for each in dense_strides(scheme.position_sides)]
 
     def transform_vector(w: Pointer, taps: Callable[[Place], Value], is_real: Value, home: Pointer) -> None:
+        w, home = opaque(w), opaque(home)
+
         def load(place: Place) -> Value:
             source = w + maximum(taps(place), 0) * width
             prefetch(source + lanes * input_size)
