@@ -17,7 +17,7 @@ from recurra.operators.rnn.prepared import Prepared, prepare
 from recurra.operators.rnn.recurrence import Options, Recurrence
 from recurra.runtime import machine
 from recurra.runtime.buffers import Layout
-from recurra.runtime.memory import address
+from recurra.runtime.memory import address, prefer_huge_pages
 
 Arrays = dict[str, jax.Array]
 
@@ -55,10 +55,12 @@ def _launch(
     prepare_for: Callable[[int], Prepared], given: Sequence[jax.Array], results: Mapping[str, Layout]
 ) -> list[jax.Array]:
     """Have XLA run a prepared call on its own buffers. `prepare_for` takes a thread count."""
-    prepared_for = functools.cache(prepare_for)
+    prepared_for, sizes = functools.cache(prepare_for), [layout.nbytes for layout in results.values()]
 
     def run(_: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         addresses = [address(np.asarray(each)) for each in (*inputs, *outputs)]
+        for start, size in zip(addresses[len(inputs) :], sizes, strict=True):
+            prefer_huge_pages(start, size)
         with machine.OwnThreads() as threads:
             if prepared_for(threads).call.run(*addresses):
                 raise ValueError("a length is out of range; expected lengths from 0 to the number of steps")

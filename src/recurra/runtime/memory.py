@@ -1,7 +1,10 @@
 """Aligned blocks of memory, kept between calls because fresh pages cost more than small kernels do."""
 
 import ctypes
+import functools
 import math
+import mmap
+import sys
 import weakref
 from typing import Any, TypeAlias
 
@@ -14,6 +17,7 @@ _KEPT_BYTES = 256 << 20
 _KEPT_BLOCKS = 16
 _SMALL = 1 << 20
 _WORTH_LEASING = 64 << 10
+_WORTH_HUGE_PAGES = 4 << 20
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the header
 _word_at = ctypes.c_size_t.from_address
 
@@ -33,6 +37,19 @@ def padded_stride(width: int, itemsize: int) -> int:
         return width
     lines = round_up(width * itemsize, LINE) // LINE
     return (lines + (lines % 4 == 0)) * LINE // itemsize
+
+
+def prefer_huge_pages(start: int, size: int) -> None:
+    """For fresh memory of another library's, as NumPy does for its own: small pages are slow to fault in."""
+    if size >= _WORTH_HUGE_PAGES and sys.platform == "linux":
+        first = round_up(start, mmap.PAGESIZE)
+        _madvise()(first, start + size - first, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _madvise() -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))
 
 
 class Arena:
