@@ -96,7 +96,7 @@ def recurrence(
     arrays = {
         name: each if isinstance(each, jax.Array) else _host(name, each) for name, each in arrays.items()
     }
-    y, *states = _run(stack, options, tuple(rates.items()), arrays, key)
+    y, *states = run(stack, options, tuple(rates.items()), arrays, key)
     return y, one_or_tuple(states)
 
 
@@ -122,13 +122,14 @@ def _in_its_type(stack: Stack, name: str, array: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _run(
+def run(
     stack: Stack,
     options: Options,
     rates: tuple[tuple[str, float], ...],
     arrays: dict[str, jax.Array],
     key: Any,
 ) -> list[jax.Array]:
+    """The operator's results for arrays under its names. `rates` are those of the masks to draw from `key`."""
     arrays = {name: _in_its_type(stack, name, each) for name, each in arrays.items()}
     if rates:  # JAX may lack 64-bit integers, so the table is in halves. Each row starts with the seed.
         table = dropout.table(call_draws(dict(rates), seed=0), stack.itemsize).view(np.uint32)

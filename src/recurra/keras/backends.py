@@ -3,12 +3,17 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
+from recurra.cpu.rnn.stack import stack_for
+from recurra.descriptors.rnn import RNNDescriptor
+from recurra.operators.rnn.recurrence import Options
+
 log = logging.getLogger("recurra")
+OPTIONS = Options("batch_first", transposed=True)
 
 # No framework says while tracing that the trace will be saved, and a saved one must run without recurra.
 _EXPORTERS = (
@@ -22,8 +27,8 @@ _EXPORTERS = (
 
 
 class Backend(NamedTuple):
-    # (descriptor, weights, x, states, batch_first=True, mask=, **the cell's inputs) -> (y, state or states)
-    recurrence: Callable[..., tuple[Any, Any]]
+    # From a descriptor and tensors under the operator's names, as `OPTIONS` has them, to y and the states.
+    run: Callable[[RNNDescriptor, dict[str, Any]], Sequence[Any]]
     against: Callable[[Any, Any], str]  # why it cannot run on this input and weight, or nothing
 
 
@@ -37,14 +42,17 @@ def against_export() -> str:
 def _jax() -> Backend:
     import jax
 
-    from recurra.jax import recurrence
+    from recurra.jax import functional
+
+    def run(descriptor: RNNDescriptor, tensors: dict[str, Any]) -> Sequence[Any]:
+        return functional.run(stack_for(descriptor, live=True), OPTIONS, (), tensors, None)
 
     def against(x: Any, _: Any) -> str:
         if jax.default_backend() != "cpu":
             return f"there is no kernel for the device {jax.default_backend()}"
         return against_export() if all(type(size) is int for size in x.shape) else "the shapes are symbolic"
 
-    return Backend(recurrence, against)
+    return Backend(run, against)
 
 
 def _torch() -> Backend:
@@ -52,18 +60,29 @@ def _torch() -> Backend:
 
     from recurra.torch import base, functional
 
+    def run(descriptor: RNNDescriptor, tensors: dict[str, Any]) -> Sequence[Any]:
+        weights = {name: tensors.pop(name).t() for name in descriptor.weight_shapes}
+        state = tuple(tensors.pop(name) for name in ("state0", "state1") if name in tensors) or None
+        keywords = {name.removeprefix("input."): each for name, each in tensors.items()}
+        return keras.tree.flatten(
+            functional.recurrence(descriptor, weights, state=state, batch_first=True, **keywords)
+        )
+
     def against(x: Any, _: Any) -> str:
         if not x.is_cpu:
             return f"there is no kernel for the device {x.device}"
         return "the model is being exported" if base.is_exported() or torch.compiler.is_exporting() else ""
 
-    return Backend(functional.recurrence, against)
+    return Backend(run, against)
 
 
 def _tensorflow() -> Backend:
     from recurra.keras import tensorflow
 
-    return Backend(tensorflow.recurrence, lambda x, weight: tensorflow.against(x, weight) or against_export())
+    def run(descriptor: RNNDescriptor, tensors: dict[str, Any]) -> Sequence[Any]:
+        return tensorflow.run(stack_for(descriptor, live=True), OPTIONS, tensors)
+
+    return Backend(run, lambda x, weight: tensorflow.against(x, weight) or against_export())
 
 
 @functools.cache

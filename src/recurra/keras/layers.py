@@ -61,12 +61,15 @@ def _against(layer: Any, x: Any, mask: Any) -> str:
     return backend.against(x, cell.recurrent_kernel)
 
 
+def _read(variable: Any, dtype: str) -> Any:
+    return ops.cast(ops.reshape(variable, variable.shape), dtype)  # a cast alone may return the variable
+
+
 def _weights(cell: Any, direction: int) -> dict[str, Any]:
     dtype = cell.compute_dtype
-    found = {"weight_ih": cell.kernel, "weight_hh": cell.recurrent_kernel}
-    found = {name: ops.transpose(ops.cast(each, dtype)) for name, each in found.items()}
+    found = {"weight_ih": _read(cell.kernel, dtype), "weight_hh": _read(cell.recurrent_kernel, dtype)}
     if cell.bias is not None:
-        bias = ops.cast(cell.bias, dtype)
+        bias = _read(cell.bias, dtype)
         found |= {"bias_ih": bias} if len(bias.shape) == 1 else {"bias_ih": bias[0], "bias_hh": bias[1]}
     return {weight_name(name, 0, direction): each for name, each in found.items()}
 
@@ -85,7 +88,7 @@ def _with_dropout(cell: Any, x: Any, h: Any, weights: dict[str, Any]) -> tuple[A
         return x * ops.expand_dims(masks, 1), inputs
     for k, kernel in enumerate(ops.split(ops.cast(cell.kernel, x.dtype), len(gates), axis=1)):
         inputs[f"product{k}"] = ops.matmul(x * ops.expand_dims(masks[k], 1), kernel)
-    weights["weight_ih_l0"] = ops.zeros((len(gates) * cell.units, 1), x.dtype)
+    weights["weight_ih_l0"] = ops.zeros((1, len(gates) * cell.units), x.dtype)
     return ops.zeros_like(x[:, :, :1]), inputs
 
 
@@ -112,9 +115,10 @@ def _run(
         bias="double" if "bias_hh_l0" in weights else "input" if "bias_ih_l0" in weights else "none",
         dtype=cell.compute_dtype,
     )
-    state = states and tuple(states)
-    y, final = backend.recurrence(descriptor, weights, x, state, batch_first=True, mask=mask, **inputs)
-    return y, [ops.cast(each, x.dtype) for each in (final if isinstance(final, tuple) else [final])]
+    tensors = {"x": x, **weights, **{f"input.{name}": each for name, each in inputs.items()}}
+    tensors |= {f"state{index}": each for index, each in enumerate(states or ())}
+    y, *final = backend.run(descriptor, tensors if mask is None else tensors | {"mask": mask})
+    return y, [ops.cast(each, x.dtype) for each in final]
 
 
 def _starts_from_zeros() -> bool:

@@ -8,17 +8,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import gradients_util
 
-from recurra.cpu.rnn.stack import Stack, stack_for
-from recurra.descriptors.rnn import RNNDescriptor
+from recurra.cpu.rnn.stack import Stack
 from recurra.numpy.call import call_for
 from recurra.operators.arrays import layout_of
 from recurra.operators.rnn.prepared import Prepared
 from recurra.operators.rnn.recurrence import Options
 from recurra.runtime import machine
 from recurra.runtime.memory import Array, address, lease_array
-
-_PLAIN = Options("batch_first")
-_TAPED = _PLAIN._replace(tape="keep")
 
 
 def against(x: Any, weight: Any) -> str:
@@ -37,7 +33,7 @@ def _derivatives(tensors: Sequence[Any]) -> int:
     return gradients_util.PossibleTapeGradientTypes(list(tensors))
 
 
-def _run(prepare: Callable[[], Prepared], given: Sequence[Array]) -> list[Array]:
+def _launch(prepare: Callable[[], Prepared], given: Sequence[Array]) -> list[Array]:
     with machine.OwnThreads():
         prepared = prepare()
         # TensorFlow takes memory as it is only if that is aligned, as leases are.
@@ -47,12 +43,14 @@ def _run(prepare: Callable[[], Prepared], given: Sequence[Array]) -> list[Array]
 
 
 def _forward(stack: Stack, options: Options, tensors: Mapping[str, Any]) -> list[Any]:
-    def run(*arrays: Array) -> list[Array]:
-        return _run(lambda: call_for(stack, dict(zip(names, arrays, strict=True)), options).prepared, arrays)
+    def compute(*arrays: Array) -> list[Array]:
+        return _launch(
+            lambda: call_for(stack, dict(zip(names, arrays, strict=True)), options).prepared, arrays
+        )
 
     names, d = [*tensors], stack.descriptor
     types = [d.dtype, *[stack.sum_type] * stack.state_count, *["uint8"] * bool(options.tape)]
-    results = tf.numpy_function(run, [*tensors.values()], [*map(tf.as_dtype, types)], stateful=False)
+    results = tf.numpy_function(compute, [*tensors.values()], [*map(tf.as_dtype, types)], stateful=False)
     rows, steps, _ = tensors["x"].shape
     shapes = [(rows, steps, d.output_size), *[(d.directions, rows, size) for size in d.state_sizes]]
     for result, shape in zip(results, shapes, strict=False):
@@ -61,19 +59,24 @@ def _forward(stack: Stack, options: Options, tensors: Mapping[str, Any]) -> list
 
 
 def _backward(
-    stack: Stack, tensors: Mapping[str, Any], wanted: Sequence[str], tape: Any, gradients: Sequence[Any]
+    stack: Stack,
+    options: Options,
+    tensors: Mapping[str, Any],
+    wanted: Sequence[str],
+    tape: Any,
+    gradients: Sequence[Any],
 ) -> list[Any]:
-    def run(*arrays: Array) -> list[Array]:
+    def compute(*arrays: Array) -> list[Array]:
         def prepare() -> Prepared:
-            forward = call_for(stack, dict(zip(names, arrays, strict=False)), _TAPED).prepared
+            forward = call_for(stack, dict(zip(names, arrays, strict=False)), options).prepared
             pairs = zip(forward.results, arrays[len(names) + 1 :], strict=False)
             return forward.backward({f"d.{name}": layout_of(each) for name, each in pairs}, wanted)
 
-        return _run(prepare, arrays)
+        return _launch(prepare, arrays)
 
     @tf.custom_gradient
     def once_differentiable(*given: Any) -> Any:
-        results = tf.numpy_function(run, given, [tensors[name].dtype for name in wanted], stateful=False)
+        results = tf.numpy_function(compute, given, [tensors[name].dtype for name in wanted], stateful=False)
         for result, name in zip(results, wanted, strict=True):
             result.set_shape(tensors[name].shape)
         return results, functools.partial(_refuse_second_derivatives, given)
@@ -89,33 +92,28 @@ def _refuse_second_derivatives(given: Sequence[Any], *_: Any) -> list[Any]:
         return [tf.identity(tf.zeros_like(each)) if each.dtype.is_floating else None for each in given]
 
 
-def recurrence(
-    descriptor: RNNDescriptor, weights: Mapping[str, Any], x: Any, state: Sequence[Any] | None,
-    *, batch_first: bool, mask: Any = None, **inputs: Any,
-) -> tuple[Any, Any]:  # fmt: skip
-    """As `recurra.jax.recurrence`, for one layer whose batch comes first."""
-    assert batch_first
-    stack = stack_for(descriptor, live=True)
-    given = {"x": x, **weights, **{f"input.{name}": each for name, each in inputs.items()}}
-    given |= {f"state{index}": each for index, each in enumerate(state or ())}
-    constants = {} if mask is None else {"mask": mask}
+def run(stack: Stack, options: Options, named: Mapping[str, Any]) -> list[Any]:
+    """y and the final states of one layer whose batch comes first, for tensors under the operator's names."""
+    given = {name: each for name, each in named.items() if each.dtype.is_floating}
+    taped = options._replace(tape="keep")
     watched = [name for name, each in given.items() if _derivatives([each])]
     # A tape outside a traced function may want the other gradients too. If none does, their call is pruned.
     others = [] if tf.executing_eagerly() else [name for name in given if name not in watched]
 
     @tf.custom_gradient
     def differentiable(*values: Any) -> Any:
-        tensors = dict(zip(given, values, strict=True)) | constants
-        results = _forward(stack, _TAPED if watched else _PLAIN, tensors)
+        tensors = {**named, **dict(zip(given, values, strict=True))}
+        results = _forward(stack, taped if watched else options, tensors)
 
         def backward(*gradients: Any) -> list[Any]:
-            tape = (results if watched else _forward(stack, _TAPED, tensors))[-1]
+            tape = (results if watched else _forward(stack, taped, tensors))[-1]
             found: dict[str, Any] = {}
             for wanted in filter(None, (watched, others)):
-                found.update(zip(wanted, _backward(stack, tensors, wanted, tape, gradients), strict=True))
+                found.update(
+                    zip(wanted, _backward(stack, taped, tensors, wanted, tape, gradients), strict=True)
+                )
             return [found.get(name) for name in given]
 
         return results[: 1 + stack.state_count], backward
 
-    y, *states = differentiable(*given.values())
-    return y, tuple(states)
+    return differentiable(*given.values())

@@ -24,6 +24,7 @@ from recurra.cpu.rnn.forward import Forward
 from recurra.cpu.rnn.ordering import BAD_LENGTHS as BAD_LENGTHS
 from recurra.cpu.rnn.stack import NO_MASKS, Masks, Stack, stack_for
 from recurra.cpu.rnn.tape import Tape
+from recurra.cpu.transposition import transpose
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.jit.storage import ITEMSIZES
 from recurra.operators.rnn import walk
@@ -47,6 +48,7 @@ class Options(NamedTuple):
     tape: str = ""  # for training: "keep" or "recompute"
     steps_outermost: bool = False  # in the memory of y and of dx, even if the batch comes first
     narrow_states: bool = False  # the states returned are in the descriptor's type, and not that of sums
+    transposed: bool = False  # the matrices and their gradients are [inputs, outputs], as Keras keeps them
 
 
 class _Expected(NamedTuple):
@@ -151,7 +153,10 @@ class Recurrence:
             check_input_shape(name, shape, (*outer.values(), d.hidden_size))
             found[f"input.{name}"] = _Expected(dict(zip([*outer, "width"], shape, strict=False)))
         for name, shape in stack.weight_shapes.items():
-            found[name] = _Expected(dict(zip(("outputs", "inputs"), shape, strict=False)), [d.dtype], True)
+            sizes = [*zip(("outputs", "inputs"), shape, strict=False)][
+                :: -1 if self.options.transposed else 1
+            ]
+            found[name] = _Expected(dict(sizes), [d.dtype], True)
         return found
 
     def _label(self, name: str) -> str:
@@ -227,6 +232,17 @@ class Recurrence:
             buffer.address, Layout(shape, tuple(strides.get(a, 0) for a in axes), buffer.layout.dtype)
         )
 
+    def _untransposed(self, recording: Recording, buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
+        """Copies of the matrices in PyTorch's layout, and room for their gradients."""
+        found = {}
+        for name, given in buffers.items():
+            if len(shape := self.stack.weight_shapes.get(name.removeprefix("d."), ())) == 2:
+                found[name] = recording.temporary(Layout.dense(shape, given.layout.dtype))
+                if not name.startswith("d."):
+                    transpose(recording, found[name], given)
+        recording.finish_rounds()
+        return found
+
     def _batch(self, recording: Recording, buffers: Mapping[str, Buffer]) -> Batch:
         if missing := [
             name for name in [*self.inputs, *["tape"] * bool(self.options.tape)] if name not in buffers
@@ -235,6 +251,8 @@ class Recurrence:
         if self.options.tape == "recompute" and recording.threads != self._threads:
             raise ValueError(f"the tape is for {self._threads} thread(s); expected {recording.threads}")
         arranged = {name: self._as_passes_take_it(name, each) for name, each in buffers.items()}
+        if self.options.transposed:
+            arranged |= self._untransposed(recording, arranged)
         steps, rows, *_ = self.shape
         recording.notes.append(f"{self.stack.summary} steps={steps} batch={rows} on {self.stack.target.name}")
         return Batch(recording, self.shape, arranged)
@@ -259,3 +277,7 @@ class Recurrence:
             walk.backward(self.stack.descriptor, backend, dy, self.shape.masks)
         backend.finish()
         batch.finish()
+        for name, shape in self.stack.weight_shapes.items() if self.options.transposed else ():
+            if len(shape) == 2 and (gradient := f"d.{name}") in buffers:
+                transpose(recording, buffers[gradient], batch.buffers[gradient])
+        recording.finish_rounds()
