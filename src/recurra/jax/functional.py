@@ -129,7 +129,7 @@ def run(
     arrays: dict[str, jax.Array],
     key: Any,
 ) -> list[jax.Array]:
-    """The operator's results for arrays under its names. `rates` are those of the masks to draw from `key`."""
+    """The operator's results for arrays under its names. Masks at these `rates` are drawn from `key`."""
     arrays = {name: _in_its_type(stack, name, each) for name, each in arrays.items()}
     if rates:  # JAX may lack 64-bit integers, so the table is in halves. Each row starts with the seed.
         table = dropout.table(call_draws(dict(rates), seed=0), stack.itemsize).view(np.uint32)
