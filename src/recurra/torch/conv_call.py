@@ -1,8 +1,8 @@
 """One convolution of tensors: its options, and the prepared calls that compute it and its gradients."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -68,21 +68,18 @@ class Options(NamedTuple):
         return transposed(x, weight, bias, stride, padding, extra, groups, dilation)
 
 
-def _has_channels_last(d: ConvDescriptor, x: Layout, weight: Layout) -> bool:
-    """Whether PyTorch's own result would. That depends on which of its kernels it would choose."""
-    if len(d.axes) == 1:
-        return False
-    x = Layout.dense(x.shape, x.dtype) if d.padding_mode == "circular" else x
+def pytorchs_choice(d: ConvDescriptor, x: Layout, weight: Layout) -> tuple[str, bool]:
+    """The name of the kernel that PyTorch would run, and whether its result would have the channels last."""
+    x, private = Layout.dense(x.shape, x.dtype) if d.padding_mode == "circular" else x, cast(Any, torch._C)
     pair = [
-        torch.empty_strided(each.shape, each.strides, dtype=getattr(torch, d.dtype), device="cpu")
-        for each in (x, weight)
+        torch.empty_strided(*each[:2], dtype=getattr(torch, d.dtype), device="cpu") for each in (x, weight)
     ]
     _, strides, dilations, before, after = zip(*d.axes, strict=True)
-    padding = [*map(min if d.transposed else max, before, after)]
-    geometry = strides, [max(0, each) for each in padding], dilations, d.transposed, [0] * len(d.axes)
-    private: Any = torch._C
-    kernel = private._select_conv_backend(*pair, None, *geometry, d.groups)
-    return private._conv_determine_backend_memory_format(*pair, kernel) is not torch.contiguous_format
+    padding = [max(0, each) for each in map(min if d.transposed else max, before, after)]
+    geometry = strides, padding, dilations, d.transposed, [0] * len(d.axes), d.groups
+    kernel = private._select_conv_backend(*pair, None, *geometry)
+    layout = private._conv_determine_backend_memory_format(*pair, kernel)
+    return kernel.name, len(d.axes) > 1 and layout is not torch.contiguous_format
 
 
 def _is_readable(x: Layout) -> bool:
@@ -110,7 +107,7 @@ class Convolution:
         for each in filter(None, (weight, bias)):  # under autocast, float32 weights meet a narrow input
             if each.dtype not in (d.dtype, d.sum_type):
                 raise ValueError(f"the weights have type {each.dtype}; expected the input's, {d.dtype}")
-        self.channels_last = _has_channels_last(d, x, weight) if channels_last is None else channels_last
+        self.channels_last = pytorchs_choice(d, x, weight)[1] if channels_last is None else channels_last
         dense = Layout.channels_last if self.channels_last else Layout.dense
         self.d, self.bias, self.threads, self.copies_weight = d, bias, threads, not _is_dense(weight)
         self.weight = Layout.dense(weight.shape, weight.dtype) if self.copies_weight else weight
@@ -146,7 +143,6 @@ class Convolution:
 
 _convolution = functools.lru_cache(1024)(Convolution)
 _describe = functools.lru_cache(1024)(Options.describe)
-_weight_gradient = functools.lru_cache(1024)(WeightGradient)
 
 
 def prepared(options: Options, x: Tensor, weight: Tensor, bias: Any, allow_tf32: bool = False) -> Convolution:
@@ -155,23 +151,29 @@ def prepared(options: Options, x: Tensor, weight: Tensor, bias: Any, allow_tf32:
     return _convolution(d, given, weights, None if bias is None else layout_of(bias), threads())
 
 
+@functools.lru_cache(1024)
+def _input_gradient(forward: Convolution, dy: Layout, weight: Layout) -> Convolution:
+    adjoint = forward.d.adjoint(forward.x.shape)
+    return Convolution(adjoint, dy, weight, None, forward.threads, forward.channels_last)
+
+
+@functools.lru_cache(1024)
+def _weight_gradient(forward: Convolution, dy: Layout) -> tuple[WeightGradient, Callable[[], Tensor]]:
+    return WeightGradient(forward.d, forward.x, dy, forward.weight, forward.threads), allocator(
+        forward.weight
+    )
+
+
 def gradients(options: Options, x: Tensor, weight: Tensor, dy: Tensor, needed: list[bool]) -> list[Tensor]:
     """The `needed` ones of the gradients of x and of the weight."""
-    forward, dy, found = prepared(options, x, weight, None), dy.resolve_neg(), []
-    if dy.shape != forward.y.shape or dy.dtype is not x.dtype:
-        raise ValueError(f"the gradient is {dy.dtype} of shape {tuple(dy.shape)}; expected the output's")
-    if not _is_readable(layout_of(dy)):
-        dy = forward.new_output().copy_(dy)
-    if needed[0]:
-        adjoint = forward.d.adjoint(forward.x.shape)
-        backward = _convolution(
-            adjoint, layout_of(dy), layout_of(weight), None, threads(), forward.channels_last
-        )
-        found.append(backward.run(dy, weight, None))
+    forward, given = prepared(options, x, weight, None), layout_of(dy)
+    if (given.shape, given.dtype) != (forward.y.shape, forward.y.dtype):
+        raise ValueError(f"the gradient is {given.dtype} of shape {given.shape}; expected the output's")
+    if dy.is_neg() or not _is_readable(given):
+        dy, given = forward.new_output().copy_(dy), forward.y
+    found = [_input_gradient(forward, given, layout_of(weight)).run(dy, weight, None)] if needed[0] else []
     if needed[1]:
-        x, dw = forward.readable(x), allocator(forward.weight)()
-        _weight_gradient(forward.d, forward.x, layout_of(dy), layout_of(dw), threads()).run(
-            *addresses(x, dy, dw)
-        )
-        found.append(dw)
+        (gradient, new_weight), x = _weight_gradient(forward, given), forward.readable(x)
+        found.append(new_weight())
+        gradient.run(*addresses(x, dy, found[-1]))
     return found

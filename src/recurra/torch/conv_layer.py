@@ -13,11 +13,17 @@ from recurra.operators.conv.forward import cycles
 from recurra.operators.conv.weights import PackedWeights
 from recurra.runtime.call import PreparedCall, Signatures
 from recurra.torch import base, conv_autograd
-from recurra.torch.conv_call import Convolution, Options, prepared
+from recurra.torch.conv_call import Convolution, Options, prepared, pytorchs_choice
 from recurra.torch.kept import Kept, Patience
 from recurra.torch.tensors import addresses, to_array
 
-LEAST_TRAINING = 100_000  # cycles of a forward pass on one sample that repay a Python autograd function
+LEAST_TRAINING = 200_000  # cycles of a forward pass that repay a Python autograd function
+_QUICK_TO_START = (
+    "Slow2d",
+    "Slow3d",
+    "SlowTranspose2d",
+    "SlowTranspose3d",
+)  # PyTorch's other kernels are not
 _FEWEST_PACKED = 4096  # weights; fewer are packed sooner than a copy of them is checked
 _MOST_REUSE = 16_384  # output points; with more, packing is too small a share of a call to spend memory on
 
@@ -104,7 +110,11 @@ class Layer:
             return lambda x, weight, bias: self.convolve(options.pad_first(x)[0], weight, bias, unpadded)
         convolution = prepared(options, x, weight, bias, self._allow_tf32 and not is_taped)
         if is_taped:
-            if len(x) == 1 and options.tile == "auto" and cycles(convolution.d, x.shape) < LEAST_TRAINING:
+            is_tiny = options.tile == "auto" and cycles(convolution.d, x.shape) < LEAST_TRAINING
+            if (
+                is_tiny
+                and pytorchs_choice(convolution.d, convolution.x, convolution.weight)[0] in _QUICK_TO_START
+            ):
                 return _decline
             return lambda *given: conv_autograd.differentiable(*given, (options, convolution))
         points = convolution.y.size // convolution.y.shape[1]
