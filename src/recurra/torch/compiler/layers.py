@@ -189,7 +189,7 @@ def _weightless(mode: str, *sizes: Any, **options: Any) -> Any:
     options |= {"nonlinearity": nonlinearity} if nonlinearity else {}
     options = {name: value for name, value in options.items() if value or name != "proj_size"}
     module = getattr(recurrent, kind.upper())(*sizes, **options, device="meta")
-    module._memory()  # all that borrow its attributes share what has been prepared
+    module._calls()  # all that borrow its attributes share what has been prepared
     return module
 
 
