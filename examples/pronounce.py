@@ -33,9 +33,12 @@ def gru_weights(checkpoint, part):
     return {ours: checkpoint[f"{part}_{theirs}"] for ours, theirs in names.items()}
 
 
+def letters_of(word):
+    return [letter for letter in unicodedata.normalize("NFKD", word.lower()) if letter in LETTERS]
+
+
 def embed(checkpoint, word):
-    letters = [letter for letter in unicodedata.normalize("NFKD", word.lower()) if letter in LETTERS]
-    return checkpoint["enc_emb"][[LETTERS.index(letter) for letter in [*letters, "</s>"]]]
+    return checkpoint["enc_emb"][[LETTERS.index(letter) for letter in [*letters_of(word), "</s>"]]]
 
 
 def decode(checkpoint, step):

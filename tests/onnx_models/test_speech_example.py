@@ -57,3 +57,22 @@ def test_a_file_without_sound(example, session, tmp_path):
     path.write_text("no sound")
     with pytest.raises(ValueError, match="cannot be read as sound"):
         example.read_channels(path)
+
+
+@pytest.fixture(scope="module")
+def speak(example):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(example.__file__).parent)
+        return importlib.import_module("speak")
+
+
+def test_a_piper_voice_speaks_as_through_onnx_runtime(example, session, speak, tmp_path):
+    assert speak.speak("Hello, world.", tmp_path / "hello.wav") < 1e-4
+    (samples,) = example.read_channels(tmp_path / "hello.wav")
+    assert (example.speech_probabilities(session, samples) > 0.5).mean() > 0.5
+
+
+@pytest.mark.parametrize("text, cause", [("...", "no words"), ("Room 101", "'101'"), ("Hi 世界", "'世界'")])
+def test_text_that_cannot_be_spoken(speak, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        speak.phonemes_of(text)

@@ -16,6 +16,7 @@ _ACTIVATIONS = (
     "Gelu", "Mish", "Sin", "Cos", "Erf", "Abs", "Neg",
 )  # fmt: skip
 _LACKING = ("Atan", "Asinh")  # they make ONNX Runtime take a turn
+_END = 1 << 40
 _OPSETS = [helper.make_opsetid("", 21)]
 
 
@@ -50,6 +51,24 @@ class Drawing:
         self.nodes.append(node)
         return name
 
+    def reshape(self, x: str, like: str, *channels: int) -> str:
+        """To the batch and the sides of `like`, which the graph works out as exporters have it."""
+        batch, _, *sides = self.shapes[like]
+        name = f"y{len(self.nodes)}"
+        self.nodes += [
+            helper.make_node("Shape", [like], [f"{name}/batch"], end=1),
+            helper.make_node("Shape", [like], [f"{name}/sides"], start=2),
+            helper.make_node(
+                "Concat",
+                [f"{name}/batch", self.constant(channels), f"{name}/sides"],
+                [f"{name}/shape"],
+                axis=0,
+            ),
+            helper.make_node("Reshape", [x, f"{name}/shape"], [name]),
+        ]
+        self.shapes[name] = np.empty(self.shapes[x], bool).reshape(batch, *channels, *sides).shape
+        return name
+
     def channels(self) -> int:
         return max(1, self.random.choice([self._channels] * 3 + [self.random.randint(1, 2 * self._channels)]))
 
@@ -64,9 +83,10 @@ class Drawing:
             [n for n, shape in self.shapes.items() if len(shape) == rank and rest(n) == rest(x)]
         )
 
-    def model(self, outputs: Sequence[str]) -> onnx.ModelProto:
+    def model(self, outputs: Sequence[str], is_open: bool) -> onnx.ModelProto:
+        declared = [None if is_open and axis != 1 else size for axis, size in enumerate(self.shapes["x"])]
         graph = helper.make_graph(
-            self.nodes, "drawn", [helper.make_tensor_value_info("x", 1, self.shapes["x"])],
+            self.nodes, "drawn", [helper.make_tensor_value_info("x", 1, declared)],
             [helper.make_tensor_value_info(name, 1, None) for name in outputs], [*self.constants.values()],
         )  # fmt: skip
         return helper.make_model(graph, opset_imports=_OPSETS, ir_version=10)
@@ -100,7 +120,7 @@ def _product(d: Drawing, x: str) -> str:
 
 
 def _recurrence(d: Drawing, x: str) -> str:
-    batch, inputs, *sides = d.shapes[x]
+    _, inputs, *sides = d.shapes[x]
     if len(sides) > 1:
         return _convolution(d, x)
     (operator, gates), hidden = d.random.choice([("LSTM", 4), ("GRU", 3)]), d.channels()
@@ -111,7 +131,7 @@ def _recurrence(d: Drawing, x: str) -> str:
         operator, d.add("Transpose", x, perm=[2, 0, 1]), *weights, hidden_size=hidden, direction=direction
     )
     d.operations += 2 * math.prod(d.shapes[y]) * gates * (inputs + hidden)
-    return d.add("Reshape", d.add("Transpose", y, perm=[2, 1, 3, 0]), d.constant([batch, -1, *sides]))
+    return d.reshape(d.add("Transpose", y, perm=[2, 1, 3, 0]), x, -1)
 
 
 def _arithmetic(d: Drawing, x: str) -> str:
@@ -160,7 +180,7 @@ def _resizing(d: Drawing, x: str) -> str:
     ]
     sizes = [min(size, 2 * first) for size, first in zip(sizes, d.shapes["x"][2:], strict=True)]
     return d.add(
-        "Resize", x, "", "", d.constant([*d.shapes[x][:2], *sizes]),
+        "Resize", x, "", "", d.constant(sizes), axes=range(2, 2 + len(sizes)),
         mode=d.random.choice(["nearest", "linear"]),
         coordinate_transformation_mode=d.random.choice(["half_pixel", "asymmetric", "align_corners"]),
         nearest_mode=d.random.choice(["floor", "round_prefer_floor", "ceil"]),
@@ -183,7 +203,7 @@ def _slice(d: Drawing, x: str) -> str:
         )
     start = d.random.randint(0, size // 3)
     start, stop, step = d.random.choice(
-        [(start, size, 1), (0, size - start, 1), (start, size, 2), (-1, -size - 1, -1)]
+        [(start, _END, 1), (0, -start or _END, 1), (start, _END, 2), (-1, -_END, -1)]
     )
     return d.add("Slice", x, *(d.constant([each]) for each in (start, stop, axis, step)))
 
@@ -196,12 +216,12 @@ def _padding(d: Drawing, x: str) -> str:
 
 
 def _shuffle(d: Drawing, x: str) -> str:
-    batch, channels, *sides = d.shapes[x]
+    _, channels, *sides = d.shapes[x]
     if len(sides) == 2 and channels % 4 == 0:
         return d.add("DepthToSpace", x, blocksize=2, mode=d.random.choice(["CRD", "DCR"]))
-    grouped = d.add("Reshape", x, d.constant([batch, math.gcd(channels, 6), -1, *sides]))
+    grouped = d.reshape(x, x, math.gcd(channels, 6), -1)
     swapped = d.add("Transpose", grouped, perm=[0, 2, 1, *range(3, 3 + len(sides))])
-    return d.add("Reshape", swapped, d.constant(d.shapes[x]))
+    return d.reshape(swapped, x, channels)
 
 
 # How often each is drawn
@@ -213,12 +233,17 @@ _SHARES: dict[Callable[[Drawing, str], str], float] = {
 }  # fmt: skip
 
 
-def draw(seed: int, steps: int, shape: Sequence[int]) -> tuple[onnx.ModelProto, dict[str, Array], int]:
-    """A model of about `steps` operators for x [batch, channels, *sides], its feeds, and its arithmetic."""
+def draw(
+    seed: int, steps: int, shape: Sequence[int], is_open: bool = False
+) -> tuple[onnx.ModelProto, dict[str, Array], int]:
+    """A model of about `steps` operators for x [batch, channels, *sides], its feeds, and its arithmetic.
+
+    With `is_open`, it does not declare the batch and the sides, although others may not suit its nodes.
+    """
     drawing, trunk = Drawing(seed, shape, shape[1]), ["x"]
     unread = set[str]()
     for grow in [_convolution, *drawing.random.choices(list(_SHARES), list(_SHARES.values()), k=steps - 1)]:
         x = trunk[-1] if drawing.random.random() < 0.8 else drawing.random.choice(trunk[-4:])
         trunk.append(grow(drawing, x))
         unread = unread - {x} | {trunk[-1]}
-    return drawing.model(sorted(unread, key=trunk.index)), drawing.feeds, drawing.operations
+    return drawing.model(sorted(unread, key=trunk.index), is_open), drawing.feeds, drawing.operations

@@ -1,6 +1,6 @@
 """From a placed operation to the operator that emits its kernels."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 from recurra.cells.graph import Node, rebuild
@@ -21,7 +21,7 @@ from recurra.runtime.memory import Array, address
 from recurra.runtime.recording import Recording
 
 Places: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], str]  # a `View`, as places on a tape
-Packed: TypeAlias = dict[Hashable, Any]
+Packed: TypeAlias = MutableMapping[Hashable, Any]
 Buffers: TypeAlias = Sequence[Buffer]  # by the numbers of the views
 Values: TypeAlias = Callable[[Any], Any]  # of symbols
 Emit: TypeAlias = Callable[[Recording, Buffers, Values], None]
@@ -44,11 +44,12 @@ def _fused(
 def _packed_once(
     packed: Packed, descriptor: Hashable, arrays: Sequence[Array], pack: Callable[[], Any]
 ) -> Any:
-    """The entry keeps the arrays, so that no others can take their addresses."""
+    """The mapping may hold its values weakly."""
     key = (descriptor, *[(address(each), each.shape, each.strides) for each in arrays])
-    if key not in packed:
-        packed[key] = pack(), arrays
-    return packed[key][0]
+    if (snapshot := packed.get(key)) is None:
+        snapshot = packed[key] = pack()
+        snapshot.sources = arrays  # so that no others can take their addresses
+    return snapshot
 
 
 def _convolution(operation: kinds.Convolution, number: Numbering, packed: Packed) -> Emit:

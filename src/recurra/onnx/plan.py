@@ -106,8 +106,10 @@ class Plan:
 
     def run(
         self, names: Sequence[str], values: dict[str, Array], threads: int, run_options: Any
-    ) -> list[Array]:
-        """`values` start as the feeds, as dense arrays."""
+    ) -> list[Array] | None:
+        """`values` start as the feeds, as dense arrays. None if there are no steps."""
+        if not self._course:
+            return None
         for run, finished in self._course:
             if run_options:
                 check_terminate(run_options)

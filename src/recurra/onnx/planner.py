@@ -19,6 +19,8 @@ from recurra.runtime import machine
 from recurra.runtime.call import Signatures
 from recurra.runtime.memory import Array
 
+_Found = tuple[Plan, list[Array] | None]  # with the results of its run
+
 _MOST_PLANS = 16
 _GUESSED_LENGTH = 64
 
@@ -64,38 +66,44 @@ class Planner:
         if known := self._chosen.get(signature):
             try:
                 self.latest = known
-                return known.run(names, values.copy(), self.threads, run_options) if known.steps else None
+                return known.run(names, values.copy(), self.threads, run_options)
             except Exception:  # ONNX Runtime's errors have no common base, and the search finds the cause
                 check_terminate(run_options)
         values = {name: x.astype(x.dtype.newbyteorder("="), copy=False) for name, x in values.items()}
-        with self._planning:
-            plan, results = self._search(names, values, known, run_options)
-        self.latest = plan
-        if plan and all(x.dtype == dtype for x, (_, dtype) in zip(values.values(), signature, strict=False)):
-            self._chosen.keep(signature, plan)
+        tried = {known}
+        if not (found := self._try_plans(names, values, tried, run_options)):
+            with self._planning:  # another thread may have made one meanwhile
+                found = self._try_plans(names, values, tried, run_options)
+                found = found or self._try_a_new_plan(names, values, run_options)
+        self.latest, results = found or (None, None)
+        if found and all(x.dtype == dtype for x, (_, dtype) in zip(values.values(), signature, strict=False)):
+            self._chosen.keep(signature, found[0])
         return results
 
-    def _search(
-        self, names: Sequence[str], values: dict[str, Array], failed: Plan | None, run_options: Any
-    ) -> tuple[Plan | None, list[Array] | None]:
-        """The first plan that runs. Before a new one is made, ONNX Runtime raises its error for bad feeds."""
-        plan: Plan | None
+    def _try_plans(
+        self, names: Sequence[str], values: dict[str, Array], tried: set[Plan | None], run_options: Any
+    ) -> _Found | None:
         for plan in self._plans:
-            try:
-                if plan is not failed and plan.covers(values):
-                    return plan, plan.run(
-                        names, values.copy(), self.threads, run_options
-                    ) if plan.steps else None
-            except Exception as error:
-                check_terminate(run_options)
-                log.debug("a plan does not suit these inputs: %r", error)
+            if plan not in tried and plan.covers(values):
+                tried.add(plan)
+                try:
+                    return plan, plan.run(names, values.copy(), self.threads, run_options)
+                except Exception as error:
+                    check_terminate(run_options)
+                    log.debug("a plan does not suit these inputs: %r", error)
+        return None
+
+    def _try_a_new_plan(
+        self, names: Sequence[str], values: dict[str, Array], run_options: Any
+    ) -> _Found | None:
+        """Bad feeds get ONNX Runtime's own error here."""
         if self.failure or len(self._plans) >= _MOST_PLANS:
-            return None, None
+            return None
         plan = results = None
         try:
             plan = self.make(values, run_options)
             plan.divide(self._shared, self._options, self._sessions)
-            results = plan.run(names, values.copy(), self.threads, run_options) if plan.steps else None
+            results = plan.run(names, values.copy(), self.threads, run_options)
         except Refused as refusal:
             raise refusal.args[0] from None
         except Exception as error:
@@ -105,7 +113,7 @@ class Planner:
             log.info("the whole model stays with ONNX Runtime: %s", error)
             if not plan:
                 self.failure = str(error) or repr(error)
-                return None, None
+                return None
             plan.give_up(str(error))
         self._plans.append(plan)
         return plan, results

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Shared:
     """What all of a session's regions have in common."""
 
     allow_tf32: bool
-    packed: dict[Any, Any] = field(default_factory=dict)
+    packed: MutableMapping[Any, Any] = field(default_factory=weakref.WeakValueDictionary)
     read_weights: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -176,8 +177,9 @@ class Region:
         self.nodes, self.reads, self._read_ahead = nodes, reads, read_ahead
         conditions = survey.model.conditions
         self._conditions = {name: conditions[name] for name in writes if name in conditions}
-        self.writes = [name for name in writes if name not in conditions or name in survey.model.outputs or
-                       any(name in node.reads for node in survey.model.nodes)]  # fmt: skip
+        unread = self._conditions.keys() - survey.model.outputs
+        unread -= {name for node in survey.model.nodes for name in node.reads} if unread else set()
+        self.writes = [name for name in writes if name not in unread]
         self._new_trace = functools.partial(Trace, survey, sizes, shared)
         self._traces: list[Trace] = []
         self._prepared: Signatures[_Prepared] = Signatures()
@@ -207,7 +209,8 @@ class Region:
             ]
             sized.emit(recording, inputs, outputs)
 
-        self._prepared.MOST = min(Signatures.MOST, 4 + _MOST_STEPS_KEPT // (1 + len(trace.program.steps)))
+        fitting = 0 if trace.fixed_values else _MOST_STEPS_KEPT // (1 + len(trace.program.steps))
+        self._prepared.MOST = min(Signatures.MOST, _MOST_GRAPHS + fitting)
         token = session_threads.set(threads)  # for packing the weights
         try:
             call = tuning.prepare(record, threads, own_team)

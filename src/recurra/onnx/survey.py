@@ -127,6 +127,7 @@ class Survey:
             results = session.run(None, {**feeds, **self._weights}, run_options)
         except Exception as error:  # ONNX Runtime's have no common base
             raise Refused(error) from None
+        self.__dict__.pop("_measuring", None)  # it is large, and seldom needed again
         values = dict(zip(fetched, results[len(measured) :], strict=False))
         for name in self.model.constants.intersection(values):
             self._constants.setdefault(name, values.pop(name)).flags.writeable = False
