@@ -32,7 +32,7 @@ def test_kernels_use_the_targets_vectors(name, triple, product, shuffle):
     target = targets.named(name, triple)
     step = Stack(RNNDescriptor("lstm", 8, 70)).forward_layout(0).step
     for code in (
-        assembly(target, recurrence, step, "float32", 0, True),
+        assembly(target, recurrence, step, "float32", 0, True, True),
         assembly(target, multiply.multiply, PLAIN, target.panel_vectors, False),
     ):
         assert re.search(product, code)

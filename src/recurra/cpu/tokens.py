@@ -26,7 +26,8 @@ def itemsize_of(dtype: str) -> int:
 class Tokens(NamedTuple):
     """Row `token` starts `(token - *origin) * stride` elements after `address`.
 
-    Only the recurrence itself also takes a `gap`: that many more elements for each step.
+    Only the recurrence itself also takes a `gap`, of that many more elements for each step; or an array
+    that `is_padded`, and so has a row for every step of every sequence, in the caller's order.
     """
 
     address: int
@@ -34,6 +35,7 @@ class Tokens(NamedTuple):
     dtype: str
     origin: int = memory.address(_TOKEN_ZERO)
     gap: int = 0
+    is_padded: bool = False
 
     def columns_from(self, column: int) -> "Tokens":
         return self._replace(address=self.address + column * itemsize_of(self.dtype))
@@ -44,6 +46,7 @@ class Tokens(NamedTuple):
             f"{name}.stride": self.stride,
             f"{name}.origin": self.origin,
             f"{name}.gap": self.gap,
+            f"{name}.is_padded": int(self.is_padded),
         }
 
 
@@ -133,6 +136,7 @@ def move_rows(signature: Signature, our_type: str, their_type: str) -> None:
 
     Without a table, token = step * rows + row. A table of stride `rows` has each place's token, or -1 for a
     place that is never read and is written as zeros. One of stride 0 has each row's rank in any step.
+    If ours is padded it is theirs already, and only the zeros are written.
     """
     task = Task(signature)
     rows, width, unit_stride = (task.integer(name) for name in ("rows", "width", "unit_stride"))
@@ -148,7 +152,7 @@ def move_rows(signature: Signature, our_type: str, their_type: str) -> None:
             theirs = typed_pointer(task, "theirs", their_type) + place
             with when(is_inward & is_live):
                 _copy_strided(ours, 1, theirs, unit_stride, width)
-            with when(~is_inward & is_live):
+            with when(~is_inward & is_live & task.integer("ours.is_padded").equals(0)):
                 _copy_strided(theirs, unit_stride, ours, 1, width)
             with when(~is_inward & ~is_live):
                 _copy_strided(theirs, unit_stride, None, 1, width)

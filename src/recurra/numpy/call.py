@@ -100,7 +100,7 @@ def compile_kernels(
         plain |= {f"input.{name}": Layout.dense((steps, batch), stack.sum_type) for name in d.cell.inputs}
         plain |= {"draws": Layout.dense((len(masks), DRAW_WORDS), "uint64")} if masks else {}
         lengths, flags = Layout.dense([batch], "int64"), Layout.dense((steps, batch), "bool")
-        tables = [{}, {"lengths": lengths}, {"mask": flags, "resets": flags}]
+        tables = [{}, {"lengths": lengths}, {"resets": flags}, {"mask": flags, "resets": flags}]
         for more, all_states in itertools.product(tables, (False, True)):
             options = Options(all_states=all_states, masks=masks or frozenset(), tape=tape)
             prepared = Prepared.forward(stack, plain | more, options, 1)

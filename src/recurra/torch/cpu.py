@@ -32,8 +32,11 @@ def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def readable(tensors: Sequence[Tensor], weights: int) -> list[Tensor]:
     """The same tensors, or copies where kernels cannot read one as it lies. The last ones are weights."""
-    first = len(tensors) - weights
-    found = [each.resolve_neg() if each.is_neg() else each for each in tensors]
+    first, found = len(tensors) - weights, [*tensors]
+    if any(map(Tensor.is_neg, found)):
+        found = [each.resolve_neg() for each in found]
+    if all(map(Tensor.is_contiguous, found[first:])):
+        return found
     return [*found[:first], *(each.contiguous() for each in found[first:])]
 
 
@@ -48,26 +51,33 @@ def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
     return found
 
 
-def _allocators(prepared: Prepared) -> list[Callable[[], Tensor]]:
-    layouts = dict(prepared.results)
-    if tape := layouts.get("tape"):
-        step = 1 << max(0, tape.size.bit_length() - 1 - _TAPE_SIZES)
-        layouts["tape"] = Layout.dense([round_up(tape.size, step)], "uint8")
-    return [*map(allocator, layouts.values())]
+class _Allocating:
+    """A prepared call, with what allocates its results, and with the backward calls that have followed it."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        layouts = dict(prepared.results)
+        if tape := layouts.get("tape"):
+            step = 1 << max(0, tape.size.bit_length() - 1 - _TAPE_SIZES)
+            layouts["tape"] = Layout.dense([round_up(tape.size, step)], "uint8")
+        self.prepared, self.run, self.allocators = (
+            prepared,
+            prepared.call.run,
+            [*map(allocator, layouts.values())],
+        )
+        self.backward: dict[Any, tuple[Callable[..., bool], _Allocating]] = {}
 
 
 @functools.lru_cache(KEPT_CALLS)
 def _prepared(
     stack: Stack, spec: Spec, p: float, taped: bool, count: int, watched: Watched | None,
     tensors: tuple[tuple[torch.Size, tuple[int, ...], torch.dtype], ...], tables: tuple[tuple[str, Any], ...],
-) -> tuple[Prepared, list[Callable[[], Tensor]]]:  # fmt: skip
+) -> _Allocating:  # fmt: skip
     layouts = {
         name: Layout(tuple(shape), strides, str(dtype).removeprefix("torch."))
-        for name, (shape, strides, dtype) in zip(spec.names(stack), tensors, strict=bool(not watched))
+        for name, (shape, strides, dtype) in zip(spec.names(stack), tensors, strict=not watched)
     }
     layouts |= {name: arrays.layout(*form) for name, form in tables}
-    prepared = Prepared.forward(stack, layouts, spec.options(p, taped), count, watched)
-    return prepared, _allocators(prepared)
+    return _Allocating(Prepared.forward(stack, layouts, spec.options(p, taped), count, watched))
 
 
 class Call:
@@ -87,11 +97,10 @@ class Call:
         if draws := tables.draws(spec):
             self._arrays["draws"] = dropout.table(draws, self._stack.itemsize)
         self._table_addresses = [*map(address, self._arrays.values())]
-        self._prepared, self._allocators = self._find(tensors, kept)
-        self._prepared.operator.check_tables(self._arrays)
-        self._backward: dict[Any, tuple[Callable[..., bool], Prepared, list[Callable[[], Tensor]]]] = {}
+        self._forward = self._find(tensors, kept)
+        self._forward.prepared.operator.check_tables(self._arrays)
 
-    def _find(self, tensors: Sequence[Tensor], kept: Kept[PackedWeights] | None) -> Any:
+    def _find(self, tensors: Sequence[Tensor], kept: Kept[PackedWeights] | None) -> _Allocating:
         tables, watched = self._arrays, None
         if kept:
             tensors, watched = tensors[: -self._weights], (kept.sizes, kept.may_sample)
@@ -105,11 +114,11 @@ class Call:
     def forward(self, tensors: Sequence[Tensor], tape: Tensor | None = None) -> list[Tensor]:
         """The output, the states and, if it is taped, the tape, for which the caller may give memory."""
         if tape is None:
-            results = [allocate() for allocate in self._allocators]
+            results = [allocate() for allocate in self._forward.allocators]
         else:
-            self._prepared.operator.check("tape", layout_of(tape))
-            results = [*(allocate() for allocate in self._allocators[:-1]), tape]
-        self._prepared.call.run(*addresses_of(tensors), *self._table_addresses, *map(_address, results))
+            self._forward.prepared.operator.check("tape", layout_of(tape))
+            results = [*(allocate() for allocate in self._forward.allocators[:-1]), tape]
+        self._forward.run(*addresses_of(tensors), *self._table_addresses, *map(_address, results))
         return results
 
     def forward_packed(self, tensors: Sequence[Tensor], checks: bool = True) -> list[Tensor] | None:
@@ -117,9 +126,9 @@ class Call:
         kept: Any = self._kept
         if not (watched := kept.slots(tensors[-self._weights :]) if checks else kept.unchecked):
             return None
-        results = [allocate() for allocate in self._allocators]
+        results = [allocate() for allocate in self._forward.allocators]
         given = *addresses_of(tensors[: -self._weights]), *self._table_addresses, kept.packed.buffer.address
-        return None if self._prepared.call.run(*given, *map(_address, results), *watched) else results
+        return None if self._forward.run(*given, *map(_address, results), *watched) else results
 
     def backward(
         self,
@@ -131,10 +140,10 @@ class Call:
         """The gradients of the `needed` tensors, from those of the `outputs`, where None means zeros."""
         given = [each for each in outputs if each is not None]
         key = *needed, *[each is None for each in outputs]
-        known = self._backward.get(key)
+        known = self._forward.backward.get(key)
         if not (known and known[0](*tensors, tape, *given)):  # a hook may have packed the saved tensors
             tensors, tape, given = readable(tensors, self._weights), tape.contiguous(), readable(given, 0)
-            forward, _ = self._find(tensors, None)
+            forward = self._find(tensors, None).prepared
             forward.operator.check("tape", layout_of(tape))
             results = [name for name, each in zip(forward.results, outputs, strict=False) if each is not None]
             prepared = forward.backward(
@@ -145,9 +154,9 @@ class Call:
                     if is_needed
                 ],
             )
-            known = self._backward[key] = guard([*tensors, tape, *given]), prepared, _allocators(prepared)
-        found = [allocate() for allocate in known[2]]
-        known[1].call.run(
+            known = self._forward.backward[key] = guard([*tensors, tape, *given]), _Allocating(prepared)
+        found = [allocate() for allocate in known[1].allocators]
+        known[1].run(
             *addresses_of(tensors),
             *self._table_addresses,
             *addresses_of([tape, *given]),

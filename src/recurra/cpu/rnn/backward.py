@@ -14,7 +14,7 @@ from recurra.cells.derivative import Adjoint, Derivative
 from recurra.cpu import tokens
 from recurra.cpu.conversion import convert
 from recurra.cpu.matmul import gradients
-from recurra.cpu.rnn.batch import Batch, Prelude
+from recurra.cpu.rnn.batch import Batch, Prelude, Reader
 from recurra.cpu.rnn.launch import Boundaries, Launch
 from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.passes import Pass
@@ -75,7 +75,7 @@ class Backward(Pass):
             return
         d, chunks = self.descriptor, self.tape.chunks(not self.descriptor.reverse)
         given = self.buffers.get("d.y") or self.batch.zeros(self.shape.steps, d.output_size, d.dtype)
-        dy, layout = self.batch.read(given, d.dtype, allows_gap=True), self._layout(d.num_layers - 1)
+        dy, layout = self.batch.read(given, d.dtype, Reader.SEQUENCE), self._layout(d.num_layers - 1)
         is_pipelined = self.can_use_windows and self.start_pipeline(layout, len(chunks[0]))
         for window in enumerate(chunks if is_pipelined else [self.times]):
             self.window, self.times = window
@@ -136,7 +136,7 @@ class Backward(Pass):
         """Also the arrays that last from one window to the next."""
         d, cell, layout = self.descriptor, self.cell(layer, direction), self._layout(layer)
         arrays = {
-            f"d_every{index}": self.batch.read(buffer, self.sum_type, allows_gap=True)
+            f"d_every{index}": self.batch.read(buffer, self.sum_type, Reader.RECURRENCE)
             for index, buffer in self.every_state("d.every", cell)
         }
         for name, parts in self._d_inputs.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,14 @@ class Prelude(IntEnum):
 
     ORDER_ROWS_AND_MASK_WEIGHTS = 0
     GATHER_AND_PACK = 1
+
+
+class Reader(Enum):
+    """What reads or writes an array, which decides how it may lie. See `Tokens`."""
+
+    ANY = auto()
+    RECURRENCE = auto()  # it takes gaps
+    SEQUENCE = auto()  # the recurrence, as its x, y or dy, which may also be padded
 
 
 class Batch:
@@ -74,19 +82,16 @@ class Batch:
         row = self.recording.constant(np.zeros(width, dtype))
         return Buffer(row, Layout((count, self.shape.rows, width), (0, 0, 1), dtype))
 
-    def _in_place(self, buffer: Buffer, dtype: str, is_state: bool, allows_gap: bool) -> Tokens | None:
+    def _in_place(self, buffer: Buffer, dtype: str, is_state: bool, reader: Reader) -> Tokens | None:
         (steps, rows, width), (step_stride, row_stride, unit_stride), given_type = buffer.layout
         row_stride = row_stride if rows > 1 else step_stride
         gap = step_stride - rows * row_stride if steps > 1 else 0
-        is_reordered = (self.tables.ranks if is_state else self.tables.tokens) and (gap or row_stride)
-        if (
-            is_reordered
-            or given_type != dtype
-            or (width > 1 and unit_stride != 1)
-            or (gap and not allows_gap)
-        ):
+        is_reordered = bool((self.tables.ranks if is_state else self.tables.tokens) and (gap or row_stride))
+        if given_type != dtype or (width > 1 and unit_stride != 1) or (gap and reader is Reader.ANY):
             return None
-        return Tokens(buffer.address, row_stride, dtype, gap=gap)
+        if is_reordered and reader is not Reader.SEQUENCE:
+            return None
+        return Tokens(buffer.address, row_stride, dtype, gap=gap, is_padded=is_reordered)
 
     def _move(self, ours: Tokens, theirs: Buffer, is_state: bool, inward: bool) -> None:
         tables, steps = self.tables, range(theirs.layout.shape[0])
@@ -110,9 +115,9 @@ class Batch:
             self._move(ours, buffer, is_state, inward=True)
         return ours
 
-    def read(self, buffer: Buffer, dtype: str, allows_gap: bool = False) -> Tokens:
+    def read(self, buffer: Buffer, dtype: str, reader: Reader = Reader.ANY) -> Tokens:
         """A sequence's rows."""
-        if ours := self._in_place(buffer, dtype, False, allows_gap):
+        if ours := self._in_place(buffer, dtype, False, reader):
             return ours
         (*_, width), (*outer, unit_stride), given_type = buffer.layout
         if any(outer) or not self.shape.tokens:
@@ -123,10 +128,12 @@ class Batch:
             move(self.recording, ours, row, range(1), inward=True)
         return ours
 
-    def write(self, buffer: Buffer, dtype: str, allows_gap: bool = False) -> Tokens:
+    def write(self, buffer: Buffer, dtype: str, reader: Reader = Reader.ANY) -> Tokens:
         """Rows that are in the sequence after `finish`."""
-        if (ours := self._in_place(buffer, dtype, False, allows_gap)) is None or self.tables.tokens:
+        ours = self._in_place(buffer, dtype, False, reader)
+        if ours is None or (self.tables.tokens and not ours.is_padded):
             ours = self.scratch(buffer.layout.shape[-1], dtype)
+        if ours.is_padded or ours.address != buffer.address:
             self.deliver(ours, buffer)
         return ours
 
@@ -136,7 +143,7 @@ class Batch:
 
     def read_state(self, buffer: Buffer, dtype: str) -> list[Tokens]:
         """Each cell's rows of a state."""
-        ours = self._in_place(buffer, dtype, True, True) or self._gathered(buffer, dtype, True)
+        ours = self._in_place(buffer, dtype, True, Reader.RECURRENCE) or self._gathered(buffer, dtype, True)
         return self._by_cell(ours, buffer)
 
     def write_state(
@@ -144,7 +151,7 @@ class Batch:
     ) -> list[Tokens]:
         """Likewise for a result. Rows that take no step, or all if it `is_partial`, start as in `first`."""
         is_whole = self.shape.tokens and not (self.tables.offsets or is_partial)
-        if not (is_whole and (ours := self._in_place(buffer, dtype, True, True))):
+        if not (is_whole and (ours := self._in_place(buffer, dtype, True, Reader.RECURRENCE))):
             ours = self._gathered(first, dtype, True)
             self._results.append((ours, buffer, True))
         return self._by_cell(ours, buffer)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from recurra.cpu import tokens
-from recurra.cpu.rnn.batch import Batch
+from recurra.cpu.rnn.batch import Batch, Reader
 from recurra.cpu.rnn.launch import Launch
 from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.passes import Pass
@@ -35,8 +35,9 @@ class Forward(Pass):
     def __init__(self, stack: Stack, batch: Batch) -> None:
         super().__init__(stack, batch)
         d, y = self.descriptor, self.buffers.get("y")
-        self._x = batch.read(self.buffers["x"], d.dtype, allows_gap="input_dropout" not in self.shape.masks)
-        self._y = y and batch.write(y, d.dtype, allows_gap=d.bidirectional != "sum")
+        is_masked, is_summed = "input_dropout" in self.shape.masks, d.bidirectional == "sum"
+        self._x = batch.read(self.buffers["x"], d.dtype, Reader.ANY if is_masked else Reader.SEQUENCE)
+        self._y = y and batch.write(y, d.dtype, Reader.ANY if is_summed else Reader.SEQUENCE)
         self._launches: dict[int, tuple[Launch, dict[str, int], dict[str, Tokens]]] = {}
         _ = self.forward_states  # without any step, the final states are still written
 
@@ -97,7 +98,7 @@ class Forward(Pass):
         cell, layout, tape = self.cell(layer, direction), self._layout(layer), self.tape
         if cell not in self._launches:
             records = {
-                f"every{index}": self.batch.write(buffer, self.sum_type, allows_gap=True)
+                f"every{index}": self.batch.write(buffer, self.sum_type, Reader.RECURRENCE)
                 for index, buffer in self.every_state("every", cell)
             }
             records |= {"tape": tape.record(layer, direction)} if tape and not tape.recomputes else {}

@@ -66,7 +66,8 @@ class Strided:
 class _Sequences:
     """The batch as this group sees it."""
 
-    def __init__(self, task: Task, fixed_batch: int) -> None:
+    def __init__(self, task: Task, fixed_batch: int, has_padding: bool) -> None:
+        self.task, self.has_padding = task, has_padding
         self.steps, self.descending = task.integer("steps"), task.integer("descending") > 0
         self.offsets, self.group_rows = task.pointer("offsets", I64), task.integer("group_rows")
         self.batch: Index = fixed_batch or task.integer("batch")
@@ -93,15 +94,24 @@ class _Sequences:
     def row(self, index: Value) -> Value:
         return self.first_row + index * self.row_step
 
+    def token_row(self, name: str, dtype: str, time: Value, token: Value) -> Pointer:
+        """A token's row in an array that `Tokens` describes."""
+        stride, gap = self.task.integer(f"{name}.stride"), self.task.integer(f"{name}.gap")
+        in_order = token_row(self.task, name, token, dtype) + time * gap
+        if not (self.has_padding and name in SEQUENCES):
+            return in_order
+        step, row = (self.task.pointer("places", I64)[2 * token + k] for k in (0, 1))
+        padded = typed_pointer(self.task, name, dtype) + (step * (self.batch * stride + gap) + row * stride)
+        return select_pointer(self.task.integer(f"{name}.is_padded") > 0, padded, in_order)
+
 
 class _Recurrence:
     def __init__(
-        self, task: Task, layout: StepLayout, dtype: str, fixed_batch: int, has_resets: bool
+        self, task: Task, layout: StepLayout, dtype: str, sequences: _Sequences, has_resets: bool
     ) -> None:
-        self.dtype = dtype
-        self.task, self.layout, self.has_resets = task, layout, has_resets
+        self.task, self.layout, self.dtype = task, layout, dtype
+        self.sequences, self.has_resets = sequences, has_resets
         self.itemsize, self.element = layout.itemsize, FLOATS[layout.itemsize]
-        self.sequences = _Sequences(task, fixed_batch)
         self.parts = task.integer("parts")
         # A part's results outlive its task; with one part they do not, and the thread's scratch serves.
         owner = select(self.parts > 1, task.group * self.parts + task.index, task.thread)
@@ -153,8 +163,8 @@ class _Recurrence:
         for step in loop(first_step, end_step):
             first_token, live = self.sequences.at(step)
             for index in loop(live):
-                x = token_row(self.task, "x", first_token + self.sequences.row(index), self.dtype)
-                x += self.sequences.time(step) * self.task.integer("x.gap")
+                token = first_token + self.sequences.row(index)
+                x = self.sequences.token_row("x", self.dtype, self.sequences.time(step), token)
                 if self.dtype in NARROW:
                     wide = (self.task.pointer("wide", I8) + self.own).cast(self.element)
                     x, narrow = wide + (count.get() + index) * self.task.integer("wide.stride"), x
@@ -191,16 +201,24 @@ class _Step:
             yield first, end
             position.set(end)
 
-    def outside(self, name: str, has_tokens: bool = False) -> Strided:
-        """This group's rows of an array that has a row for each sequence or, at this step, for each token."""
-        dtype = self.recurrence.dtype if name in SEQUENCES else sum_type(self.recurrence.dtype)
+    def outside(self, name: str) -> Strided:
+        """This group's rows of an array that has a row for each sequence."""
         stride, first_row = self.task.integer(f"{name}.stride"), self.sequences.first_row
-        if has_tokens:
-            start = token_row(self.task, name, self.first_token + first_row, dtype)
-            start += self.time * self.task.integer(f"{name}.gap")
-        else:
-            start = typed_pointer(self.task, name, dtype) + first_row * stride
+        start = self.task.pointer(name, self.element) + first_row * stride
         return Strided(start, stride * self.sequences.row_step)
+
+    def tokens(self, name: str, column: int) -> Locator:
+        """This step's rows of an array that has a row for each token."""
+        dtype, rows = (
+            self.recurrence.dtype if name in SEQUENCES else sum_type(self.recurrence.dtype),
+            self.sequences,
+        )
+        if rows.has_padding and name in SEQUENCES:
+            return lambda index: (
+                rows.token_row(name, dtype, self.time, self.first_token + rows.row(index)) + column
+            )
+        first = rows.token_row(name, dtype, self.time, self.first_token + rows.first_row) + column
+        return Strided(first, self.task.integer(f"{name}.stride") * rows.row_step)
 
     def shared(self, name: str, width: int, first_row: Index = 0) -> Strided:
         """Rows of the scratch that this group's tasks share."""
@@ -210,7 +228,7 @@ class _Step:
     def locate(self, place: Place, run: Value) -> Locator:
         """Where the rows of the run that starts at row `run` have `place`."""
         if place.kind == "token":
-            return self.outside(str(place.name), has_tokens=True).shifted(place.column)
+            return self.tokens(str(place.name), place.column)
         if place.kind == "row":
             return self.outside(str(place.name))
         if place.kind == "local":
@@ -286,7 +304,13 @@ class _Step:
                 # These arrays outgrow the cache or come from another core, and the next step's row is too
                 # far on for the processor to guess.
                 stride, gap = (self.task.integer(f"{place.name}.{each}") for each in ("stride", "gap"))
-                to_next = self.tokens_to_next * stride + select(self.sequences.descending, -gap, gap)
+                rows_to_next = self.tokens_to_next
+                if self.sequences.has_padding:
+                    whole_step = select(self.sequences.descending, -1, 1) * self.sequences.batch
+                    rows_to_next = select(
+                        self.task.integer(f"{place.name}.is_padded") > 0, whole_step, rows_to_next
+                    )
+                to_next = rows_to_next * stride + select(self.sequences.descending, -gap, gap)
                 for column in range(0, at.units, LINE // self.layout.itemsize):
                     prefetch(pointer + (to_next + column), writes)
             return pointer
@@ -308,11 +332,11 @@ class _Step:
 
 
 def recurrence(
-    signature: Signature, step: StagedStep, dtype: str, fixed_batch: int, has_resets: bool
+    signature: Signature, step: StagedStep, dtype: str, fixed_batch: int, has_resets: bool, has_padding: bool
 ) -> None:
     task = Task(signature)
     layout = StepLayout(step, 0, sum_type(dtype), target())  # narrower operands change no layout here
-    run = _Recurrence(task, layout, dtype, fixed_batch, has_resets)
+    run = _Recurrence(task, layout, dtype, _Sequences(task, fixed_batch, has_padding), has_resets)
     first_step, end_step, input_steps = (
         task.integer(name) for name in ("first_step", "end_step", "input_steps")
     )

@@ -62,10 +62,18 @@ class Launch:
         self._steps, self._descending = batch.shape.steps, descending
         itemsize, rows = layout.itemsize, -(-batch.shape.rows // plan.groups)
         fixed_rows = batch.shape.rows if descriptor.algo == "persist_dynamic" else 0
-        self._kernel = kernel(recurrence, layout.step, descriptor.dtype, fixed_rows, bool(boundaries.resets))
+        self._kernel = kernel(
+            recurrence,
+            layout.step,
+            descriptor.dtype,
+            fixed_rows,
+            bool(boundaries.resets),
+            bool(batch.tables.places),
+        )
         arguments = {"steps": self._steps, "batch": batch.shape.rows, "offsets": batch.tables.offsets}
         arguments |= {"groups": plan.groups, "group_rows": rows, "parts": plan.parts}
         arguments |= {"input_steps": plan.input_steps, "descending": int(descending)}
+        arguments["places"] = batch.tables.places
         arguments["replaces_initial"] = int(boundaries.replaces_initial)
         arguments |= boundaries.resets.arguments("resets") if boundaries.resets else {}
         for name in ("initial", "restart", "final"):

@@ -25,7 +25,8 @@ class Tables(NamedTuple):
     offsets: int = 0  # each step's first token, and then the number of tokens
     ranks: int = 0  # of each row
     tokens: int = 0  # of each place of a padded [steps, rows] array, or -1
-    positions: int = 0  # each token's step and row, for dropout
+    places: int = 0  # each token's step and row in a padded array
+    positions: int = 0  # the same once the masked steps are closed up, for dropout
 
 
 def _sort(lengths: Pointer, order: Pointer, offsets: Pointer, steps: Value, rows: Value) -> None:
@@ -51,7 +52,7 @@ def order_rows(signature: Signature, kind: str) -> Value:
         task.integer(name) for name in ("steps", "rows", "step_stride", "row_stride")
     )
     given = task.pointer("given", {"int32": I32, "bool": I8}.get(kind, I64))
-    offsets, ranks, tokens, positions, order, lengths = (
+    offsets, ranks, tokens, places, positions, order, lengths = (
         task.pointer(name, I64) for name in (*Tables._fields, "order", "lengths")
     )
 
@@ -85,9 +86,11 @@ def order_rows(signature: Signature, kind: str) -> Value:
             taken[row] = 0
         for step in loop(steps):
             for row in loop(rows):
-                live = is_live(step, row)
-                tokens[step * rows + row] = select(live, offsets[taken[row]] + ranks[row], -1)
-                taken[row] += live.to(I64)
+                live, token = is_live(step, row), offsets[taken[row]] + ranks[row]
+                tokens[step * rows + row] = select(live, token, -1)
+                with when(live & is_right):
+                    places[2 * token], places[2 * token + 1] = step, row
+                    taken[row] += 1
     with when(is_right & ~positions.is_null()):
         for step in loop(steps):
             for token in loop(offsets[step], offsets[step + 1]):
@@ -103,12 +106,12 @@ def put_in_order(
     if not given:
         return Tables()
     is_packed, strides = "batch_sizes" in buffers, given.layout.strides
-    sizes = steps + 1, rows, steps * rows * (not is_packed), 2 * tokens * has_dropout
+    sizes = steps + 1, rows, tokens * (not is_packed), 2 * tokens * (not is_packed), 2 * tokens * has_dropout
     tables = Tables(*(recording.scratch(8 * size) if size else 0 for size in sizes))
     arguments = tables._asdict() | {"given": given.address, "steps": steps, "rows": rows}
     arguments |= {"step_stride": strides[0], "row_stride": strides["mask" in buffers], "most_tokens": tokens}
     arguments["lengths"] = recording.scratch(8 * rows)
     arguments["order"] = buffers["order"].address if is_packed else recording.scratch(8 * rows)
     source = kernel(order_rows, "packed" if is_packed else given.layout.dtype)
-    recording.add(source, arguments, cycles=4 * sum(sizes))
+    recording.add(source, arguments, cycles=2 * sum(sizes))
     return tables

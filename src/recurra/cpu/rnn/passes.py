@@ -6,7 +6,7 @@ x, y and what passes between layers are in the descriptor's type; all other rows
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from recurra.cpu.rnn.batch import Batch
+from recurra.cpu.rnn.batch import Batch, Reader
 from recurra.cpu.rnn.launch import Boundaries, Launch, plans_for
 from recurra.cpu.rnn.layout import StepLayout
 from recurra.cpu.rnn.plan import Plan
@@ -158,7 +158,7 @@ class Pass:
     @cached_property
     def _cell_inputs(self) -> dict[str, Tokens]:
         names = [f"input.{name}" for name in self.descriptor.cell.inputs]
-        return {name: self.batch.read(self.buffers[name], self.sum_type, allows_gap=True) for name in names}
+        return {name: self.batch.read(self.buffers[name], self.sum_type, Reader.RECURRENCE) for name in names}
 
     def step_arrays(self, cell: int, times: range | None) -> dict[str, Tokens]:
         """The cell's inputs and its masks, which take a round. Going back, the masks are drawn again."""
