@@ -48,7 +48,7 @@ def test_bench_races_the_installed_peers_on_named_rows_and_own_shapes(capsys, th
     "suite, row",
     [
         (suite, "lstm,input=3,hidden=5,steps=4,batch=2")
-        for suite in ("live", "frozen", "train", "resets", "bfloat16", "tf32", "int8")
+        for suite in ("live", "frozen", "train", "resets", "lengths", "stepped", "bfloat16", "tf32", "int8")
     ]
     + [("cells", "augru,hidden=5,steps=4"), ("variants", "zoneout,hidden=5,steps=4")]
     + [("blocks", "input=16,output=16,taps=3,side=40")]

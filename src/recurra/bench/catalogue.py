@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from recurra import cells
 from recurra.bench import cuda_rows, graph_rows, layer_rows
-from recurra.bench.rows import CONV_ROWS, ROWS, cell_rows, parse, parse_cell, parse_conv
+from recurra.bench.rows import CONV_ROWS, ROWS, STEPPED_ROWS, cell_rows, parse, parse_cell, parse_conv
 from recurra.bench.suites import Heat
 from recurra.descriptors import checks
 
@@ -55,6 +55,12 @@ SUITES = {
     "frozen": Suite("the same through freeze() against recurra from NumPy", "torch_suites:frozen"),
     "train": Suite("recurrent training against PyTorch", "torch_suites:train", _SEQUENCES),
     "resets": Suite("training with resets against recurra without", "torch_suites:resets", _SEQUENCES),
+    "lengths": Suite(
+        "a batch that is 95% full against a padded one",
+        "torch_suites:nearly_full",
+        [row for row in _SEQUENCES if row.batch > 1 and not row.ragged],
+    ),
+    "stepped": Suite("training through stepped cells against PyTorch", "torch_suites:stepped", STEPPED_ROWS),
     **{
         name: Suite(f"recurrent {name} against float32 and the peers", f"precision_suites:{name}", _WIDE)
         for name in _NARROW

@@ -81,6 +81,17 @@ ROWS = (
 )
 
 
+STEPPED_ROWS = (
+    Row("small-cell", "gru", 32, 32, steps=30),
+    Row("pointer", "lstm", 64, 64, steps=30, batch=16),
+    Row("captioner", "lstm", 128, 256, steps=30, batch=8),
+    Row("dreamer", "gru", 200, 200, steps=20, batch=50),
+    Row("wide-dreamer", "gru", 512, 512, steps=15, batch=16),
+    Row("many-rows", "lstm", 256, 256, steps=8, batch=256),
+    Row("tacotron", "lstm", 768, 1024, steps=6, batch=32),
+)
+
+
 @dataclass(frozen=True)
 class ConvRow:
     """3x3, with padding 1 and a bias."""
@@ -154,7 +165,7 @@ def parse_cell(names: Collection[str], text: str) -> Row:
 
 def parse(text: str) -> Row:
     """A row's name, or a shape such as "lstm,input=64,hidden=128,steps=50,batch=8"."""
-    for row in ROWS:
+    for row in (*ROWS, *STEPPED_ROWS):
         if row.name == text:
             return row
     cell, _, settings = text.partition(",")

@@ -77,6 +77,39 @@ def resets(row: Row, threads: int) -> Heat:
     return Heat(row.name, [marked, plain], _exact_gradient(row, rnn, x, dy, marks), 3 * row.operations)
 
 
+def nearly_full(row: Row, threads: int) -> Heat:
+    """Inference with `lengths`, on a batch that is 95% full, against the same batch padded."""
+    rnn, x = RNN(row.descriptor, seed=0), row.random_input()
+    lengths = (
+        np.random.default_rng(3).permutation(np.linspace(0.9, 1, row.batch) * row.steps).round().astype(int)
+    )
+    ragged = torch_peers.contestant("recurra", "lengths", lambda: rnn(x, lengths=lengths)[0], threads)
+    padded = torch_peers.contestant("without", "padded", lambda: rnn(x)[0], threads)
+    padded = dataclasses.replace(padded, expected=in_float64(rnn)(x)[0])
+    return Heat(row.name, [ragged, padded], in_float64(rnn)(x, lengths=lengths)[0], row.operations)
+
+
+def _unroll(cells: torch.nn.ModuleList, x: torch.Tensor) -> torch.Tensor:
+    for cell in cells:
+        state, outputs = None, []
+        for step in x.unbind():
+            state = cell(step, state)
+            outputs.append(state[0] if isinstance(state, tuple) else state)
+        x = torch.stack(outputs)
+    return x
+
+
+def stepped(row: Row, threads: int) -> Heat:
+    """Training through cell modules that a Python loop steps."""
+    (rnn, x, dy), contestants = _training_data(row), []
+    for library, counts in (("recurra", [threads]), ("torch", thread_counts(threads))):
+        cells, leaf = torch_peers.cells(row, rnn), torch.from_numpy(x).requires_grad_()
+        forward = functools.partial(_unroll, accelerate(cells) if library == "recurra" else cells, leaf)
+        calls = {"cells": torch_peers.with_backward(forward, leaf, cells, dy)}
+        contestants += torch_peers.contestants(library, calls, counts, gradients=True)
+    return Heat(row.name, contestants, _exact_gradient(row, rnn, x, dy), 3 * row.operations)
+
+
 def conv_first(row: ConvRow, threads: int) -> Heat:
     x, weight, bias = row.random_arrays()
     (ours, tensor), (theirs, _) = (

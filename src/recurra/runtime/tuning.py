@@ -96,13 +96,13 @@ class TunedCall(PreparedCall):
         self._record(recording)
         rival = PreparedCall(recording, self._team)
         wasted, ratios = time.perf_counter() - start, list[float]()
-        while (
-            len(ratios) < _TURNS and sum(each >= 1 for each in ratios) < 2 and min(ratios or [0]) < _HOPELESS
-        ):
+        for _ in range(_TURNS):
             theirs, ours = (yield from _turn(rival)), (yield from _turn(self._best))
             ratios.append(theirs / ours)
             wasted += 3 * max(0, theirs - ours)
-        if len(ratios) == _TURNS and sorted(ratios)[-2] < 1 and statistics.median(ratios) < _MARGIN:
+            if has_lost := sum(each >= 1 for each in ratios) > 1 or min(ratios) > _HOPELESS:
+                break
+        if not has_lost and statistics.median(ratios) < _MARGIN:
             self._adopt(rival)
             self._offers = recording.offers
             choices.remember(key, self._most_threads, option)

@@ -1,6 +1,7 @@
 """Recurrent calls on CPU tensors: describing them, addressing them, and allocating the results."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,11 +60,8 @@ class _Allocating:
         if tape := layouts.get("tape"):
             step = 1 << max(0, tape.size.bit_length() - 1 - _TAPE_SIZES)
             layouts["tape"] = Layout.dense([round_up(tape.size, step)], "uint8")
-        self.prepared, self.run, self.allocators = (
-            prepared,
-            prepared.call.run,
-            [*map(allocator, layouts.values())],
-        )
+        self.prepared, self.run = prepared, prepared.call.run
+        self.allocators = [*map(allocator, layouts.values())]
         self.backward: dict[Any, tuple[Callable[..., bool], _Allocating]] = {}
 
 
@@ -131,36 +129,23 @@ class Call:
         return None if self._forward.run(*given, *map(_address, results), *watched) else results
 
     def backward(
-        self,
-        tensors: Sequence[Tensor],
-        tape: Tensor,
-        outputs: Sequence[Tensor | None],
-        needed: Sequence[bool],
+        self, tensors: Sequence[Tensor], tape: Tensor, outputs: Sequence[Any], needed: Sequence[bool]
     ) -> list[Tensor | None]:
         """The gradients of the `needed` tensors, from those of the `outputs`, where None means zeros."""
-        given = [each for each in outputs if each is not None]
-        key = *needed, *[each is None for each in outputs]
-        known = self._forward.backward.get(key)
-        if not (known and known[0](*tensors, tape, *given)):  # a hook may have packed the saved tensors
+        given, known = [each for each in outputs if each is not None], self._forward.backward
+        accepts, call = known.get(
+            key := (*needed, *[each is None for each in outputs]), (None, self._forward)
+        )
+        if not (accepts and accepts(*tensors, tape, *given)):  # a hook may have packed the saved tensors
             tensors, tape, given = readable(tensors, self._weights), tape.contiguous(), readable(given, 0)
             forward = self._find(tensors, None).prepared
             forward.operator.check("tape", layout_of(tape))
-            results = [name for name, each in zip(forward.results, outputs, strict=False) if each is not None]
-            prepared = forward.backward(
-                {f"d.{name}": layout_of(each) for name, each in zip(results, given, strict=True)},
-                [
-                    name
-                    for name, is_needed in zip(self.spec.names(self._stack), needed, strict=True)
-                    if is_needed
-                ],
-            )
-            known = self._forward.backward[key] = guard([*tensors, tape, *given]), _Allocating(prepared)
-        found = [allocate() for allocate in known[1].allocators]
-        known[1].run(
-            *addresses_of(tensors),
-            *self._table_addresses,
-            *addresses_of([tape, *given]),
-            *map(_address, found),
-        )
+            names = [name for name, each in zip(forward.results, outputs, strict=False) if each is not None]
+            gradients = {f"d.{name}": layout_of(each) for name, each in zip(names, given, strict=True)}
+            wanted = [*itertools.compress(self.spec.names(self._stack), needed)]
+            call = _Allocating(forward.backward(gradients, wanted))
+            known[key] = guard([*tensors, tape, *given]), call
+        found = [allocate() for allocate in call.allocators]
+        call.run(*addresses_of(tensors), *self._table_addresses, *addresses_of([tape, *given, *found]))
         found.reverse()
         return [found.pop() if is_needed else None for is_needed in needed]
