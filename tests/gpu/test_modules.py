@@ -48,6 +48,13 @@ def test_resets_without_lengths_or_one_kind_of_state(device, names):
     made.check(**{name: value for name, value in made.everything().items() if name in names})
 
 
+@pytest.mark.parametrize("all_states", [False, True])
+def test_masks(device, all_states):
+    made = Case(device, "augru_linear_before_reset", 8, num_layers=2, reverse="alternate")
+    given = made.everything() | {"mask": (normal(4, 3, seed=5) > -0.3).to(device), "all_states": all_states}
+    made.check(**{name: value for name, value in given.items() if name != "lengths"})
+
+
 def pair(device, name, *sizes, **options):
     """Ours, and torch.nn's in float64 on the CPU."""
     torch.manual_seed(0)
