@@ -64,7 +64,10 @@ def _convolution(operation: kinds.Convolution, number: Numbering, packed: Packed
         live, snapshot = number(operation.weights), None
     else:
         snapshot = _packed_once(
-            packed, descriptor, [array], lambda: convolution_weights.PackedWeights(descriptor, array)
+            packed,
+            descriptor,
+            [array],
+            lambda: convolution_weights.PackedWeights(descriptor, array, is_in_model=True),
         )
 
     def emit(recording: Recording, buffers: Buffers, _: Values) -> None:

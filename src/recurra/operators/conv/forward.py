@@ -133,7 +133,10 @@ def convolve(
         if flat.axes == (Axis(),):
             shape = 1, plan_for[1], math.prod(plan_for) // plan_for[1]
         usual = Problem.of(flat, shape, (problem.x_is_planar, problem.y_is_planar))
-    setting = Setting(plan.usual_cache(), is_live=isinstance(weights, Buffer))
+    is_live = isinstance(weights, Buffer)
+    setting = Setting(
+        plan.usual_cache(), is_live, saves_memory=isinstance(weights, PackedWeights) and weights.is_in_model
+    )
     algorithm = plan.choose(flat, usual, setting, () if isinstance(weights, Buffer) else weights.integers(d))
     if usual is not problem and isinstance(algorithm, Winograd):
         problem = problem_of(flat, source, result)

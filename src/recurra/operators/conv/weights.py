@@ -11,7 +11,7 @@ from recurra.cpu.conv.winograd import integers, slabs
 from recurra.cpu.conv.winograd.algorithm import Winograd
 from recurra.cpu.conv.winograd.integers import Balanced, Quantised
 from recurra.descriptors.conv import ConvDescriptor
-from recurra.runtime.buffers import Layout
+from recurra.runtime.buffers import Buffer, Layout
 from recurra.runtime.call import PreparedCall
 from recurra.runtime.machine import get_num_threads
 from recurra.runtime.memory import Array, Block, address
@@ -23,31 +23,45 @@ class PackedWeights:
 
     It serves any descriptor with the same weight shape, groups, direction and type of sums. A quantised
     layer gives its integers too, beside the `weight` that they stand for.
+
+    A whole model has many layers, so for one of those memory counts for more. It keeps its `weight`, which
+    must then never change, instead of a copy, and the planner prefers smaller forms of it.
     """
 
-    def __init__(self, d: ConvDescriptor, weight: Array, quantised: Quantised | None = None) -> None:
+    def __init__(
+        self, d: ConvDescriptor, weight: Array, quantised: Quantised | None = None, is_in_model: bool = False
+    ) -> None:
         if weight.shape != d.weight_shape:
             raise ValueError(f"weight has shape {weight.shape}; expected {d.weight_shape}")
-        self.descriptor, self.channels, self._quantised = d, Channels.of(d), quantised
-        self._packed = Block(self.channels.packed_bytes)
-        self._slabs: dict[object, Block] = {}
+        self.descriptor, self.channels, self.is_in_model = d, Channels.of(d), is_in_model
+        self._quantised = quantised
+        self._forms: dict[object, Block] = {}  # of two threads' blocks, the first stays
         dtype = weight.dtype.name if weight.dtype.name == d.dtype else d.sum_type
-        self._move(np.require(weight, dtype, ("C", "A")), unpacks=False)
+        self._weight: Array | None = np.require(weight, dtype, ("C", "A"))
+        if not is_in_model:
+            self._packed()
+            self._weight = None
 
-    def _move(self, weight: Array, unpacks: bool) -> None:
+    def _packed(self) -> int:
+        if "packed" not in self._forms and self._weight is not None:
+            block = Block(self.channels.packed_bytes)
+            self._move(self._weight, block.address, unpacks=False)
+            self._forms.setdefault("packed", block)
+        return self._forms["packed"].address
+
+    def _move(self, weight: Array, packed: int, unpacks: bool) -> None:
         c, recording = self.channels, Recording(get_num_threads())
-        array = (recording.output if unpacks else recording.input)(
-            "w", Layout.dense(weight.shape, weight.dtype.name)
-        )
+        declare = recording.output if unpacks else recording.input
+        array = declare("weight", Layout.dense(weight.shape, weight.dtype.name))
         squares = recording.constant(np.zeros(c.groups * c.panels * unpacks, c.dtype))
-        move_all(
-            recording, c, panel_move(self.descriptor, c, array, unpacks), self._packed.address, 1, squares
-        )
+        move_all(recording, c, panel_move(self.descriptor, c, array, unpacks), packed, 1, squares)
         PreparedCall(recording).run(address(weight))
 
     def _balanced(self) -> Balanced:
+        if self._weight is not None:
+            return Balanced(self.descriptor, self._weight.astype(np.float32, copy=False))
         weight = np.empty(self.descriptor.weight_shape, np.float32)
-        self._move(weight, unpacks=True)
+        self._move(weight, self._packed(), unpacks=True)
         return Balanced(self.descriptor, weight)
 
     @functools.cached_property
@@ -65,12 +79,16 @@ class PackedWeights:
 
     def for_algorithm(self, algorithm: Algorithm, problem: Problem) -> Weights:
         """The addresses, which last as long as this object."""
-        weights = Weights(self._packed.address)
         if not isinstance(algorithm, Winograd) or algorithm.scheme.on_the_fly:
-            return weights
+            return Weights(self._packed())
+        if (weight := self._weight) is None:
+            weights = Weights(self._packed())
+        else:  # only uneven tiles read it, so they can pack it as they go
+            array = Buffer(address(weight), Layout.dense(weight.shape, weight.dtype.name))
+            weights = Weights(pack=panel_move(self.descriptor, self.channels, array))
         products = algorithm.products(problem)
         key = algorithm.scheme, products.taps(problem.kernel).tobytes()
-        if key not in self._slabs:
+        if key not in self._forms:
             block = Block(products.u_bytes)
             if (dot := algorithm.scheme.dot).is_integer:
                 source = self._quantised if self._quantised and dot.right == "int8" else self._balanced()
@@ -79,8 +97,8 @@ class PackedWeights:
                 recording = Recording(get_num_threads())
                 slabs.transform_all(recording, products, problem, weights, block.address)
                 PreparedCall(recording).run()
-            self._slabs.setdefault(key, block)  # of two threads' blocks, the first stays
+            self._forms.setdefault(key, block)
         balance = self._balance if algorithm.scheme.dot.right == "int16" else None
         return weights._replace(
-            slabs=self._slabs[key].address, balance=0 if balance is None else address(balance)
+            slabs=self._forms[key].address, balance=0 if balance is None else address(balance)
         )

@@ -35,6 +35,7 @@ _UNEVENNESS, _GRADIENT_UNEVENNESS, _INTEGER_UNEVENNESS = 10, 16, 7
 BALANCE_ROW = 16  # each group's factors are padded to a multiple of this, the widest vector
 _MOST_POSITIONS = 576  # their vectors wait on the stack
 _MOST_PIECES = 4096
+_FREE_BYTES, _RENT = 10_000_000, 0.2  # to save memory, each further byte of U must save this many cycles
 _RELUCTANCE = {7: 1.08, 64: 1.05}  # by points: these must win clearly, as they cost accuracy or memory
 _MOST_HELD = 16 << 20  # bytes of V and M
 # By real points along an axis: the factor on the rounding error. The most gives 2.5e-6 in float32.
@@ -142,6 +143,8 @@ class Winograd(NamedTuple):
             once *= 1 if setting.is_gradient else patches
         elif setting.is_live:
             once += size * c.groups / 2  # made, and then read by another core
+        elif setting.saves_memory:
+            once += max(0, p.u_bytes - _FREE_BYTES) * _RENT
         reading = weight_cycles(c, size, patches, setting._replace(cache=2 * (setting.cache - held)))
         spilled = max(0.0, 1 - 0.8 * setting.cache / held) * held * (1 + p.chunks * p.phases / 2)
         outputs = (
