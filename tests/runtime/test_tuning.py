@@ -17,9 +17,10 @@ def nothing(signature):
 
 
 class Bench:
-    def __init__(self, monkeypatch, seconds, cycles=10**7):
+    def __init__(self, monkeypatch, seconds, cycles=10**7, share=1):
         self.now, self.ran, self.recordings, self.cycles = 0.0, [], 0, cycles
-        monkeypatch.setattr(tuning, "time", types.SimpleNamespace(perf_counter=lambda: self.now))
+        clocks = types.SimpleNamespace(perf_counter=lambda: self.now, process_time=lambda: share * self.now)
+        monkeypatch.setattr(tuning, "time", clocks)
 
         def run(call, stop=None):
             self.ran.append(call.notes)
@@ -60,6 +61,13 @@ def test_a_hot_call_finds_the_quickest_plan_and_later_ones_start_from_it(monkeyp
     bench.record(recording := Recording(2))
     assert recording.notes == [6, "many"]
     bench.record(recording := Recording(3))
+    assert recording.notes == [4, "few"]
+
+
+def test_what_wins_on_a_busy_machine_is_not_stored(monkeypatch):
+    bench = Bench(monkeypatch, quickest_at_6_and_many, share=0.6)
+    assert bench.run(300) == [6, "many"]
+    bench.record(recording := Recording(2))
     assert recording.notes == [4, "few"]
 
 

@@ -24,6 +24,7 @@ _WASTE = 0.1  # the share of time that recording rivals, and running slower ones
 _TURNS = 5  # that each side takes; a rival may lose one of them
 _MARGIN = 0.98  # of the time, which a rival must beat
 _HOPELESS = 1.15
+_UNDISTURBED = 0.85  # of the time that its threads wanted, which a duel must get for its result to be stored
 
 # It yields the call to run, and is sent the seconds that this took.
 _Timing: TypeAlias = Generator[PreparedCall, float, None]
@@ -46,6 +47,7 @@ class TunedCall(PreparedCall):
         self._rest = self._first_rest  # runs until the next one is timed
         self._timing: _Timing | None = None
         self._busy = threading.Lock()
+        self._cpu_wanted = self._cpu_got = 0.0  # seconds, in this duel
 
     def _adopt(self, call: PreparedCall) -> None:
         self._best = call
@@ -59,9 +61,12 @@ class TunedCall(PreparedCall):
             if self._timing is None:
                 self._timing = self._tournaments()
                 self._next = next(self._timing)
-            start = time.perf_counter()
+            cpu_start, start = time.process_time(), time.perf_counter()
             if not (outcome := self._next.run(*values, stop=stop)):
-                self._next = self._timing.send(time.perf_counter() - start)
+                seconds = time.perf_counter() - start
+                self._cpu_wanted += seconds * self._next.threads
+                self._cpu_got += min(time.process_time() - cpu_start, seconds * self._next.threads)
+                self._next = self._timing.send(seconds)
         except StopIteration:  # an interrupt has ended the tournaments
             self._rest = 1 << 62
         finally:
@@ -96,6 +101,7 @@ class TunedCall(PreparedCall):
         self._record(recording)
         rival = PreparedCall(recording, self._team)
         wasted, ratios = time.perf_counter() - start, list[float]()
+        self._cpu_wanted = self._cpu_got = 0.0
         for _ in range(_TURNS):
             theirs, ours = (yield from _turn(rival)), (yield from _turn(self._best))
             ratios.append(theirs / ours)
@@ -105,7 +111,10 @@ class TunedCall(PreparedCall):
         if not has_lost and statistics.median(ratios) < _MARGIN:
             self._adopt(rival)
             self._offers = recording.offers
-            choices.remember(key, self._most_threads, option)
+            if (
+                self._cpu_got >= _UNDISTURBED * self._cpu_wanted
+            ):  # the next process may have more cores to itself
+                choices.remember(key, self._most_threads, option)
         self._rest = max(0, int(wasted / _WASTE / ours) - 6 * len(ratios))
         yield self._best
 
