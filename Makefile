@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu floors newest arm windows
+.PHONY: demo test lint bench gpu floors newest arm windows reference
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -27,6 +27,9 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/recurra bench
+
+reference: .venv/dev
+	$(BIN)/python docs/reference.py
 
 floors newest: .venv/dev
 	.ci/releases $@ --numprocesses auto

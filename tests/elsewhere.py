@@ -148,7 +148,8 @@ def small_cases():
         x.permute(0, 3, 1, 2)[:, :, indices],
     ]
     yield through_graph, (given, indices), [each.numpy() for each in expected], 2e-6
-    yield through_dropout, (given[0],), [given[0] * masks.documented_mask(0.3, 5, 0, given[0].shape)], 2e-6
+    row = given[:1, :1, 0]
+    yield through_dropout, (row,), [row * masks.documented_mask(0.3, 5, 0, row.shape)], 2e-6
     yield through_transposition, (given[0, :, 0].copy(),), [given[0, :, 0].T], 0
 
 
