@@ -22,6 +22,8 @@ _THEIR_CONVOLUTION = 10_000
 _THEIR_WEIGHT = 0.5  # outside images, it reads each weight as it lies for each row of a batch
 _THEIR_NUMBER = 0.3  # to read or write one
 _THEIR_STEP, _THEIR_UNIT = 1_000, 10  # in a recurrent node, beyond ours: for each step, and each unit in it
+_THEIR_RECURRENT_WEIGHT = 0.05  # the same, for each weight that a step reads
+_THEIR_FREQUENCY = 300  # in each frame of an STFT node
 _ARRAY = 5_000  # to hand one over
 _TURN = 100_000  # to wake the other side's threads, and then ours
 _LAYER_PREPARED, _NODE_PREPARED = 300_000, 30_000  # for a new length
@@ -58,17 +60,32 @@ def _of_product(node: Node, shape: Shapes) -> float:
 def _of_recurrence(node: Node, shape: Shapes) -> float:
     (steps, batch, _), (directions, *matrix) = shape(node.input(0)), shape(node.input(2))
     hidden = matrix[node.operator != QUANTIZED]
-    return directions * steps * (_THEIR_STEP + _THEIR_UNIT * GATES[node.operator] * batch * hidden)
+    units = GATES[node.operator] * hidden
+    return (
+        directions * steps * (_THEIR_STEP + units * (_THEIR_UNIT * batch + _THEIR_RECURRENT_WEIGHT * hidden))
+    )
+
+
+def _of_transform(node: Node, shape: Shapes) -> float:
+    batch, frames, bins, _ = shape(node.writes[0])
+    basis = ConvDescriptor.of((2 * bins, 2 * bins, 1), "float32")
+    return _THEIR_FREQUENCY * batch * frames * bins - cycles(basis, (batch, 2 * bins, frames))
+
+
+_ESTIMATES = {
+    **dict.fromkeys(("Conv", "ConvTranspose"), _of_convolution),
+    **dict.fromkeys(lowering.PRODUCTS, _of_product),
+    **dict.fromkeys(GATES, _of_recurrence),
+    "STFT": _of_transform,
+}
 
 
 def of_node(node: Node, shape: Shapes, is_constant: Callable[[str], bool]) -> float:
-    is_product = node.operator in lowering.PRODUCTS
-    if node.operator not in lowering.LAYERS and not is_product:
+    if node.operator not in _ESTIMATES:
         is_fused = node.operator not in lowering.MOVES
         return _THEIR_NODE + _THEIR_NUMBER * math.prod(shape(node.writes[0])) * is_fused
-    estimate = _of_product if is_product else _of_recurrence if node.operator in GATES else _of_convolution
     try:
-        gain = estimate(node, shape) + _THEIR_NODE
+        gain = _ESTIMATES[node.operator](node, shape) + _THEIR_NODE
     except (ValueError, LookupError, ZeroDivisionError):  # tracing it will say why it has no kernel
         return 0
     if is_constant(node.input(1)):
