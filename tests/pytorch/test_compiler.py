@@ -3,6 +3,8 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import oracle
 import pytest
@@ -221,14 +223,14 @@ def test_modules_that_share_a_graph_keep_their_own_weights_and_can_be_freed(buil
 
 
 @torch.no_grad()
-def test_new_lengths_neither_trace_again_nor_pack_again(builds, monkeypatch):
-    packs, pack = [], weights.PackedWeights.__init__
-    monkeypatch.setattr(weights.PackedWeights, "__init__", lambda *given: packs.append(1) or pack(*given))
+def test_new_lengths_neither_trace_again_nor_pack_again(monkeypatch):
+    monkeypatch.setattr(weights, "PackedWeights", pack := mock.Mock(wraps=weights.PackedWeights))
     model = nn.Conv1d(32, 32, 3)
     ours = compiled(freeze(copy.deepcopy(model)))
-    for length in (20, 30, 5000, 7):
-        assert_same(ours(x := torch.randn(1, 32, length)), model(x), 2e-6)
-    assert len(builds) == 2 and len(packs) == 1
+    for count, length in enumerate((20, 30, 5000, 7)):
+        with torch.compiler.set_stance("fail_on_recompile" if count > 1 else "default"):
+            assert_same(ours(x := torch.randn(1, 32, length)), model(x), 2e-6)
+    assert pack.call_count == 1
 
 
 def tagger(m, x):
@@ -275,6 +277,26 @@ def test_a_computed_weight():
     for x in (randn(2, 3, 9), randn(2, 3, 9) + 1):
         assert_same(ours(x), model(x))
     assert not left_to_pytorch(ours, x)
+
+
+@torch.no_grad()
+def test_functions_without_weights_and_without_inputs():
+    x, weight = randn(2, 3, 9), randn(4, 3, 4)
+    constant = Around(lambda m, x: x + m.conv(m.seed), conv=nn.Conv1d(3, 3, 1).double(), seed=nn.Parameter(x))
+    for model, inputs in (lambda x, w: functional.conv1d(x, w).relu(), (x, weight)), (constant, (x.int(),)):
+        ours = compiled(model)
+        for _ in range(2):
+            assert_same(ours(*inputs), model(*inputs))
+            weight *= 2
+        assert "conv1d" not in left_to_pytorch(ours, *inputs)
+
+
+def test_threads_share_a_compiled_model():
+    model, inputs = vocoder(), [randn(2, 24, length) for length in range(20, 28)]
+    expected, ours = [model(x).detach() for x in inputs], compiled(freeze(model), dynamic=True)
+    ours(inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(ours, inputs * 3)), expected * 3)
 
 
 @torch.no_grad()

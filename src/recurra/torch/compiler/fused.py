@@ -21,7 +21,7 @@ from recurra.torch.compiler.translation import Translation, declare, numbers_of
 from recurra.torch.kept import Kept, Patience
 from recurra.torch.tensors import addresses, allocator, layout_of, to_array
 
-_MOST_PROGRAMS = 16  # for one set of weights. A new one is needed only where a size changes the graph
+_MOST_PROGRAMS = 16  # for one set of weights. Most changes of size need no new one
 
 
 class _Program(NamedTuple):
@@ -54,7 +54,7 @@ class _Packed:
         self._inputs, self._weights = given[: len(given) - len(weights)], given[len(given) - len(weights) :]
         self._constants = {node: each.detach() for node, each in zip(self._weights, weights, strict=True)}
         self._settings, self._programs = settings, list[_Program]()
-        self.panels: dict[Any, Any] = {}
+        self.panels = weakref.WeakValueDictionary[Any, Any]()
         self.warm = Signatures[_Warm]()
 
     def _computed(self, node: fx.Node) -> Any:
@@ -98,6 +98,8 @@ class _Packed:
                 raise ValueError("a tensor is not as Dynamo expected it")
             for now, traced in zip(numbers_of(value), numbers_of(example(node)), strict=True):
                 (varying if isinstance(traced, torch.SymInt) else fixed).append(now)
+        # A program keeps the algorithms that suit its first sizes, so it serves only sizes near those.
+        fixed += [each.numel().bit_length() // 2 for each in inputs if isinstance(each, Tensor)]
         for each in self._programs:
             if each.fixed == fixed and (sized := each.program.sized(varying)):
                 return sized, each.results
@@ -181,21 +183,28 @@ class Fused:
         kept = owner.kept
         # The constants are views of the weights, so equal values at a new address need new ones too.
         watched = kept and kept.slots(weights)
-        if watched and watched is not kept.unchecked and (outputs := self._run(kept, inputs, watched)):
+        if (
+            watched
+            and watched is not kept.unchecked
+            and (outputs := self._run(kept, inputs, weights, watched))
+        ):
             owner.patience.uses += 1
             return outputs
         owner.kept = None
         if not owner.patience.allows_packing():
             raise ValueError("its weights change at nearly every call, so its layers run one by one")
         owner.kept = kept = _keep(self._nodes, weights, self._allow_tf32)
-        return self._run(kept, inputs, kept.unchecked)
+        return self._run(kept, inputs, weights, kept.unchecked)
 
-    def _run(self, kept: Kept[_Packed], inputs: Sequence[Any], watched: list[int]) -> list[Any]:
+    def _run(self, kept: Kept[_Packed], inputs: Sequence[Any], weights: Any, watched: list[int]) -> list[Any]:
         """Nothing if the weights have changed."""
         tensors = [each for each, is_tensor in zip(inputs, self._is_tensor, strict=True) if is_tensor]
         key = torch.get_num_threads(), *[getattr(each, "shape", each) for each in inputs]
         warm = kept.packed.warm.get(key)
         if not (warm and warm.suits(*tensors)):
+            # Preparing may pack more, and other graphs would go on using that if a write were undone.
+            if watched is not kept.unchecked and not kept.is_current(weights):
+                return []
             warm = kept.packed.warm.keep(key, _prepare(kept, inputs, tensors))
         outputs = [make() for make in warm.makers]
         has_changed = warm.call.run(
