@@ -14,6 +14,7 @@ from recurra.cpu.conv import plan as conv_plan
 from recurra.cpu.rnn.stack import _stacks
 from recurra.jit import targets
 from recurra.numpy import call, conv_backward, dropout
+from recurra.operators.conv import forward as conv_forward
 from recurra.operators.rnn.prepared import _prepare
 from recurra.runtime import machine
 from recurra.torch import cpu
@@ -44,7 +45,9 @@ def _forget_jobs():
         conv_backward._calls,
         conv_plan._choose,
         conv_plan._variants,
-        conv_plan._blockings,
+        conv_plan.blockings,
+        conv_forward._plan,
+        conv_forward._signature,
     ):
         cache.cache_clear()
 

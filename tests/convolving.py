@@ -1,5 +1,8 @@
 """Convolutions of any geometry against PyTorch in float64, with an algorithm of the test's choosing."""
 
+import functools
+import inspect
+
 import numpy as np
 import oracle
 import torch
@@ -10,11 +13,12 @@ import recurra
 from recurra.cpu.conv import plan
 from recurra.cpu.conv.planar import Planar
 from recurra.numpy import conv_backward
+from recurra.operators.conv import forward
 
 
 def prefer(monkeypatch, rank):
     """Make the planner take the algorithm for which `rank` gives the least; then as it would."""
-    choose = plan._choose.__wrapped__
+    choose = inspect.unwrap(plan._choose)
 
     def chosen(d, problem, setting, integers):
         options = plan.algorithms(d, problem, integers)
@@ -25,8 +29,8 @@ def prefer(monkeypatch, rank):
             patch.setattr(plan, "algorithms", lambda *_: [each for each in options if rank(each) == best])
             return choose(d, problem, setting, integers)
 
-    monkeypatch.setattr(plan, "_choose", chosen)
-    chosen.__wrapped__, chosen.cache_clear = choose, lambda: None
+    monkeypatch.setattr(plan, "_choose", functools.cache(functools.wraps(choose)(chosen)))
+    monkeypatch.setattr(forward, "_signature", functools.cache(forward._signature.__wrapped__))
     conv_backward._calls.cache_clear()
 
 

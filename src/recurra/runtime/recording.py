@@ -4,6 +4,7 @@ Arguments are plain integers. An address that changes between runs is relative t
 fills in, so adding bytes to an argument moves a pointer whether it is absolute or not.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -171,11 +172,63 @@ class Recording:
                 self._arguments[position] = 8 * (self._append(*value) - 1)
                 self._routine_places.append(position)
             elif value >= _LOWEST_SCRATCH:
-                piece, offset = divmod(value - _LOWEST_SCRATCH, 1 << SLOT_SHIFT)
-                self._arguments[position] = offset - _HALF_A_SLOT
-                self._scratch_places.append((position, piece))
-                self._scratch[piece].include(self.round)
+                self._point_to_scratch(position, value, self.round)
         return start
+
+    def _point_to_scratch(self, position: int, argument: int, round_: int) -> None:
+        piece, offset = divmod(argument - _LOWEST_SCRATCH, 1 << SLOT_SHIFT)
+        self._arguments[position] = offset - _HALF_A_SLOT
+        self._scratch_places.append((position, piece))
+        self._scratch[piece].include(round_)
+
+    @functools.cached_property
+    def _slot_places(self) -> list[tuple[int, int, int]]:
+        """(position, slot, offset) for each argument that is relative to a slot."""
+        found = [divmod(argument + _HALF_A_SLOT, 1 << SLOT_SHIFT) for argument in self._arguments]
+        return [
+            (position, slot - len(Frame), offset - _HALF_A_SLOT)
+            for position, (slot, offset) in enumerate(found)
+            if slot >= len(Frame)
+        ]
+
+    def include(self, part: "Recording", values: Sequence[int]) -> None:
+        """Add the rounds of a finished `part`, with an argument or a number for each of its slots.
+
+        It is quicker than emitting them again, so an operator keeps parts that serve many sizes.
+        """
+        arguments, start, first = self._arguments, len(self._arguments), self.round
+        counters, pieces, last = (
+            (self._counters - 1) * COUNTER_WORDS,
+            len(self._scratch),
+            len(part._rounds) - 1,
+        )
+        arguments += part._arguments
+        for position in part._routine_places:
+            arguments[start + position] += 8 * start
+            self._routine_places.append(start + position)
+        self._scratch += [
+            Lifetime(each.size, each.first + first, each.last + first) for each in part._scratch
+        ]
+        self._scratch_places += [
+            (start + position, pieces + piece) for position, piece in part._scratch_places
+        ]
+        for position, slot, offset in part._slot_places:
+            arguments[start + position] = value = values[slot] + offset
+            if value >= _LOWEST_SCRATCH:
+                self._point_to_scratch(start + position, value, first)
+                self._scratch[self._scratch_places[-1][1]].include(first + last)
+        self._rounds += [[] for _ in range(first + last + 1 - len(self._rounds))]
+        for own, queues in zip(self._rounds[first:], part._rounds, strict=False):
+            own += [
+                Queue(
+                    q.kernel, q.arguments + start, *q[2:-3], q.claimed + counters, q.done + counters, q.cycles
+                )
+                for q in queues
+            ]
+        self._counters += part._counters - 1
+        self.cycles += part.cycles
+        self.kept.append(part)
+        self.finish_rounds()
 
     def _new_counter(self) -> int:
         self._counters += 1

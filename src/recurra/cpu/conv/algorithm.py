@@ -52,7 +52,10 @@ class Algorithm(Protocol):
     def forward(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
     ) -> Routine:
-        """The routine for one patch. Work on the weights that must come first goes into the recording."""
+        """The routine for one patch. Work on the weights that must come first goes into the recording.
+
+        Addresses, sizes and the problem's counts may be slots, so it only passes them on.
+        """
 
     def gradient(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, dy: Image, sums: Sums
@@ -81,11 +84,8 @@ def patch_arguments(
 ) -> dict[str, Any]:
     """What every routine for a patch takes. `sizes` are those of further buffers."""
     recording.kept.append(places.tables)
-    dtype, memory = (
-        problem.channels.dtype,
-        local_memory(recording, places.sizes | sizes, blocking.pieces_ahead),
-    )
-    moves = {"move_x": x.move(places.x, dtype), "move_y": y.move(places.y, dtype)}
+    memory = local_memory(recording, places.sizes | sizes, blocking.pieces_ahead)
+    moves = {"move_x": x.move(places.x), "move_y": y.move(places.y)}
     return {**places.arguments, **shape_arguments(problem), **memory, **moves}
 
 

@@ -9,6 +9,7 @@ product. So is the weights' gradient, in which the two tables change places:
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,13 +22,13 @@ from recurra.cpu.conv.moves import Image
 from recurra.cpu.conv.patches import Blocking, Work
 from recurra.cpu.conv.sums import Sums, panel_of_sums
 from recurra.cpu.conv.weights import Weights, move_all, packing_cycles, panel_of
-from recurra.cpu.fused import NOTHING
+from recurra.cpu.fused import VALUE
 from recurra.cpu.matmul.panels import DEPTH_BLOCK
 from recurra.cpu.matmul.product import indexed_product, indexed_rows
 from recurra.jit import targets
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, call, loop, when
-from recurra.jit.values import FLOATS, I8, I64, Pointer, Value, minimum, select_pointer, target
+from recurra.jit.values import FLOATS, I8, I64, Pointer, Value, minimum, select, select_pointer, target
 from recurra.runtime.memory import Array, address, round_up
 from recurra.runtime.recording import Named, Recording, Routine
 
@@ -149,29 +150,15 @@ class Direct(NamedTuple):
     def _arguments(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, staging: int
     ) -> Named:
-        c, layout, places = (
-            problem.channels,
-            x.buffer.layout,
-            self._places(problem.of_any_size, blocking.patch),
-        )
+        c, places = problem.channels, self._places(problem.of_any_size, blocking.patch)
         arguments = patch_arguments(recording, problem, blocking, places, x, y, staging=staging)
         arguments["product"] = kernel(indexed_product, c.dot, c.vectors, c.is_lanewise).address
         # Where each cell reads one pixel as it lies, the image is as good as a strip.
-        is_plain = (
-            x.fused == NOTHING and layout.dtype == c.dtype and not (problem.x_is_planar or c.is_lanewise)
-        )
-        sides = (layout.shape[0], *layout.shape[2:])
-        in_place = is_plain and all(
-            cells.x[3:] == (0, 0) and 0 <= cells.x.origin <= side - 1 - (count - 1) * cells.x.scale
-            for cells, side, count in zip(problem.axes, sides, problem.counts, strict=True)
-        )
-        arguments |= {"image": x.buffer.address, "in_place": int(in_place)}
-        for axis, stride in enumerate((layout.strides[0], *layout.strides[2:])):
-            footprint = problem.axes[axis].x
-            arguments[f"image.{axis}"] = footprint.scale * stride
-            if in_place:
-                arguments["image"] += footprint.origin * stride * c.itemsize
-                arguments |= {f"x.step.{axis}": footprint.step * stride, f"x.lattice.{axis}": stride}
+        is_plain = x.form.expression == VALUE.node and x.form.arrays[0][0] == c.dtype
+        in_place = is_plain and problem.is_pointwise and not (problem.x_is_planar or c.is_lanewise)
+        arguments |= {"image": x.arguments["array.0"], "in_place": int(in_place)}
+        for axis, cells in enumerate(problem.axes):
+            arguments |= {f"image.{axis}": x.arguments[f"stride.0.{axis}"], f"scale.{axis}": cells.x.scale}
         return arguments
 
     def routine(
@@ -205,16 +192,17 @@ class _Direct:
         self.work = work = Work(signature, axes)
         self.element, self.width = FLOATS[itemsize], target().lanes(itemsize) * vectors
         self.is_lanewise, self.y = is_lanewise, work.local("y", self.element)
-        self.cells, count = work.local("cells", I64), Variable(0)
+        self.cells, count, in_place = work.local("cells", I64), Variable(0), work.integer("in_place") > 0
+        strides = [work.integer(f"image.{axis}") * work.integer(f"scale.{axis}") for axis in range(axes)]
         for cell in work.patch.tiles([1] * axes):
-            self.cells[2 * count.get()], self.cells[2 * count.get() + 1] = cell.x, cell.y
+            in_image = sum(map(operator.mul, cell.cells, strides), work.group * work.inputs)
+            self.cells[2 * count.get()], self.cells[2 * count.get() + 1] = (
+                select(in_place, in_image, cell.x),
+                cell.y,
+            )
             count.add(1)
         self.count, strip = count.get(), work.local("x", self.element)
-        corner = work.group * work.inputs
-        for axis in range(axes):
-            corner += work.patch.along(axis)[0] * work.integer(f"image.{axis}")
-        in_place = work.integer("in_place") > 0
-        self.x = select_pointer(in_place, work.arguments.pointer("image", self.element) + corner, strip)
+        self.x = select_pointer(in_place, work.arguments.pointer("image", self.element), strip)
         if not is_lanewise:
             with when(~in_place):
                 work.move("move_x", strip, 0, work.inputs, work.inputs)

@@ -160,19 +160,23 @@ class Problem(NamedTuple):
     kernel: tuple[int, ...]
     x_is_planar: bool  # its last side has unit stride, rather than its channels
     y_is_planar: bool
+    is_pointwise: bool  # each cell reads one pixel, which is never padding
 
     @staticmethod
     def of(
         d: ConvDescriptor, x_shape: Sequence[int], planar: tuple[bool, bool], skips_idle_taps: bool = False
     ) -> "Problem":
         axes, counts = [cells_of(Axis(), False, range(1))], [x_shape[0]]
+        is_pointwise = True
         for axis, x_size in zip(d.axes, x_shape[2:], strict=True):
             y_size, taps = axis.output_size(x_size, d.transposed), range(axis.taps)
             if skips_idle_taps and d.padding_mode == "zeros":
                 taps = _taps_that_matter(axis, d.transposed, x_size, y_size)
             axes.append(cells_of(axis, d.transposed, taps))
             counts.append(axes[-1].count(y_size))
-        return Problem(Channels.of(d), tuple(axes), tuple(counts), (1, *d.kernel), *planar)
+            origin, scale, _, *extra = axes[-1].x
+            is_pointwise &= origin == 0 and not any(extra) and (counts[-1] - 1) * scale < x_size
+        return Problem(Channels.of(d), tuple(axes), tuple(counts), (1, *d.kernel), *planar, is_pointwise)
 
     @property
     def phases(self) -> int:
@@ -181,7 +185,7 @@ class Problem(NamedTuple):
     @property
     def of_any_size(self) -> "Problem":
         """As a key for what does not depend on the counts."""
-        return Problem(*self[:2], (), *self[3:])
+        return self._replace(counts=())
 
     def extents(self, tile: Sequence[int]) -> PatchSize:
         """All the (steps, lattices) along each axis, with the steps rounded up to whole tiles."""

@@ -1,7 +1,6 @@
 """Between images and strips. Padding, layout, type and fused expressions all end here."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from recurra.cells.graph import Node, in_order
@@ -9,7 +8,6 @@ from recurra.cpu.conv.blocks import Block, copy_in, copy_out
 from recurra.cpu.conv.geometry import Footprint, Strip
 from recurra.cpu.conv.patches import Patch
 from recurra.cpu.expressions import evaluate
-from recurra.cpu.fused import Fused
 from recurra.cpu.matmul.ahead import Ahead
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, local_array, loop, repeat_while, when
@@ -29,7 +27,7 @@ from recurra.jit.values import (
     target,
     vector,
 )
-from recurra.runtime.buffers import Buffer, Layout
+from recurra.runtime.buffers import Layout
 from recurra.runtime.recording import Routine
 from recurra.runtime.task import Arguments
 
@@ -37,16 +35,22 @@ _SHORT_EXPRESSION = 12  # nodes
 _GATHERED = 2  # stands for any stride along the lanes but 0 and 1
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     """What a move is compiled for. Its arrays are the image and then the expression's operands."""
 
     axes: int
     sum_type: str
     image_is_planar: bool
-    strip_is_planar: bool
     arrays: tuple[tuple[str, int], ...]  # the type of each, and its stride along the lanes
     expression: Node
     padding_mode: str | None  # None for a write
+    strip_is_planar: bool = False
+
+    def names(self) -> list[str]:
+        """Of a move's arguments: those that `describe` gives, and then each array's address."""
+        axes, arrays = range(self.axes), range(len(self.arrays))
+        strides = [name for i in arrays for name in (f"channel.{i}", *(f"stride.{i}.{a}" for a in axes))]
+        return [*(f"size.{axis}" for axis in axes), *strides, *(f"array.{index}" for index in arrays)]
 
 
 def is_planar(layout: Layout) -> bool:
@@ -55,41 +59,34 @@ def is_planar(layout: Layout) -> bool:
     return pixels or (layout.shape[1] > 1 and not channels)
 
 
+def describe(
+    layouts: Sequence[Layout], expression: Node, padding_mode: str | None, sum_type: str
+) -> tuple[Form, list[int]]:
+    """The form of an image and its operands, and their sizes and strides."""
+    shape, planar, arrays = layouts[0].shape, is_planar(layouts[0]), []
+    numbers, along = [shape[0], *shape[2:]], -1 if planar else 1
+    for layout in layouts:
+        strides = [stride * (size > 1) for size, stride in zip(layout.shape, layout.strides, strict=True)]
+        arrays.append((layout.dtype, min(strides[along], _GATHERED) if shape[along] > 1 else 1))
+        numbers += (strides[1], strides[0], *strides[2:])
+    return Form(len(shape) - 1, sum_type, planar, tuple(arrays), expression, padding_mode), numbers
+
+
 class Image(NamedTuple):
-    """x or y, with the work on the way from it or to it. `padding_mode` is None if it is written."""
+    """x or y, with the work on the way from it or to it, and an argument for each of the form's names."""
 
-    buffer: Buffer
-    fused: Fused
-    padding_mode: str | None
+    form: Form
+    arguments: Mapping[str, int]
 
-    def move(self, strip: Strip, sum_type: str) -> Routine:
+    def move(self, strip: Strip) -> Routine:
         """It takes the strip, the patch, the first channel, the number of channels, and a flag.
 
         With the flag it moves nothing, and lists the memory that it would touch in an `Ahead`.
         """
-        buffers = (self.buffer, *self.fused.operands)
-        layouts = tuple([buffer.layout for buffer in buffers])
-        form, arguments = _describe(layouts, self.fused.node, self.padding_mode, strip.is_planar, sum_type)
-        addresses = {f"array.{index}": buffer.address for index, buffer in enumerate(buffers)}
-        return Routine(kernel(_move, form), {**_strip_arguments(strip), **arguments, **addresses})
+        compiled = kernel(_move, self.form._replace(strip_is_planar=strip.is_planar))
+        return Routine(compiled, {**_strip_arguments(strip), **self.arguments})
 
 
-@functools.lru_cache(256)
-def _describe(
-    layouts: tuple[Layout, ...], node: Node, padding_mode: str | None, to_planes: bool, sum_type: str
-) -> tuple[_Form, dict[str, int]]:
-    shape, planar, arrays = layouts[0].shape, is_planar(layouts[0]), []
-    arguments = {f"size.{axis}": size for axis, size in enumerate((shape[0], *shape[2:]))}
-    for index, layout in enumerate(layouts):
-        strides = [stride * (size > 1) for size, stride in zip(layout.shape, layout.strides, strict=True)]
-        along = -1 if planar else 1
-        arrays.append((layout.dtype, min(strides[along], _GATHERED) if shape[along] > 1 else 1))
-        arguments[f"channel.{index}"] = strides.pop(1)
-        arguments |= {f"stride.{index}.{axis}": stride for axis, stride in enumerate(strides)}
-    return _Form(len(shape) - 1, sum_type, planar, to_planes, tuple(arrays), node, padding_mode), arguments
-
-
-@functools.lru_cache(1024)
 def _strip_arguments(strip: Strip) -> dict[str, int]:
     arguments = {"strip.pixel": strip.pixel_size, "strip.channel": strip.channel_size}
     for axis, footprint in enumerate(strip.footprints):
@@ -105,7 +102,7 @@ class _Place(NamedTuple):
 
 
 class _Move:
-    def __init__(self, signature: Signature, form: _Form) -> None:
+    def __init__(self, signature: Signature, form: Form) -> None:
         self.form, self.arguments = form, Arguments(signature)
         self.element, self.lanes = FLOATS[ITEMSIZES[form.sum_type]], target().lanes(ITEMSIZES[form.sum_type])
         self.strip = signature.pointer(self.element)
@@ -256,7 +253,7 @@ class _Move:
             copy_out(self.block(place, pixels, self.form.image_is_planar), store)
 
 
-def _move(signature: Signature, form: _Form) -> None:
+def _move(signature: Signature, form: Form) -> None:
     move = _Move(signature, form)
     offsets = [move.first_channel * move.field("channel", index) for index in move.arrays]
     for place, pixels in move.pieces(_Place(offsets, integer(0), integer(1) > 0), 0):

@@ -1,6 +1,5 @@
 """The walk over patches. It is the task of every algorithm, which supplies a routine for one patch."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -127,15 +126,33 @@ class Work:
         self.arguments.call(name, self.thread, self.group, self.first, self.end, *records, 0, 0, 0, 0)
 
 
-@functools.cache
-def _range_names(name: str, axis: int) -> tuple[str, ...]:
-    return tuple(f"{name}.{axis}.{field}" for field in ("size", "total", "count"))
+class _Cut(NamedTuple):
+    """The steps or the lattices of an axis, in `parts` of `size`."""
+
+    total: Value
+    size: Value
+    parts: Value
+
+
+def _cuts(task: Task, axis: int) -> tuple[_Cut, _Cut]:
+    """The problem may be smaller than the one that its blocking was made for. Its patches shrink alike."""
+    cells, period, side = (task.integer(f"{name}.{axis}") for name in ("cells", "period", "tile"))
+
+    def divided(number: Value, divisor: Value) -> Value:
+        return (number + divisor - 1) // divisor
+
+    def cut(name: str, units: Value, unit: Index) -> _Cut:
+        size = divided(units, task.integer(f"{name}.{axis}"))
+        return _Cut(units * unit, size * unit, divided(units, size))
+
+    return cut("steps", divided(cells, period * side), side), cut("lattices", minimum(period, cells), 1)
 
 
 def _each_patch(signature: Signature, axes: int) -> None:
     task = Task(signature)
-    names = ("splits", "shares", "patches", "chunk", "outputs")
-    splits, shares, patches, chunk, outputs = map(task.integer, names)
+    splits, shares, chunk, outputs = map(task.integer, ("splits", "shares", "chunk", "outputs"))
+    cuts = [_cuts(task, axis) for axis in range(axes)]
+    patches = math.prod([cut.parts for pair in cuts for cut in pair], start=integer(1))
     group, share, split = task.index // splits // shares, task.index // splits % shares, task.index % splits
     chunks = (outputs + chunk - 1) // chunk
     first, end = (minimum(chunks * (split + side) // splits * chunk, outputs) for side in (0, 1))
@@ -144,8 +161,7 @@ def _each_patch(signature: Signature, axes: int) -> None:
     def find(number: Value, found: Patch) -> None:
         rest = Variable(number)
 
-        def next_range(name: str, axis: int) -> tuple[Value, Value]:
-            size, total, count = map(task.integer, _range_names(name, axis))
+        def next_range(total: Value, size: Value, count: Value) -> tuple[Value, Value]:
             start = Variable(0)
             with when(count > 1):
                 start.set(rest.get() % count * size)
@@ -153,7 +169,7 @@ def _each_patch(signature: Signature, axes: int) -> None:
             return start.get(), minimum(total - start.get(), size)
 
         for axis in reversed(range(axes)):
-            (lattice, lattices), (step, steps) = next_range("lattices", axis), next_range("steps", axis)
+            (lattice, lattices), (step, steps) = next_range(*cuts[axis][1]), next_range(*cuts[axis][0])
             found.set(axis, step * task.integer(f"period.{axis}") + lattice, steps, lattices)
 
     start, stop = (patches * (share + side) // shares for side in (0, 1))
@@ -172,17 +188,11 @@ def shape_arguments(problem: Problem) -> dict[str, int]:
     return arguments
 
 
-@functools.lru_cache(1024)
-def _arena(sizes: tuple[tuple[str, int], ...]) -> Arena:
-    arena = Arena(LINE)
-    for name, size in sizes:
-        arena.reserve(name, size)
-    return arena
-
-
 def local_memory(recording: Recording, sizes: Mapping[str, int], pieces_ahead: int = 0) -> dict[str, int]:
     """The arguments for `Work.local`, from the bytes of each buffer."""
-    arena = _arena((*sizes.items(), ("ahead", ahead_bytes(pieces_ahead))))
+    arena = Arena(LINE)
+    for name, size in (*sizes.items(), ("ahead", ahead_bytes(pieces_ahead))):
+        arena.reserve(name, size)
     size = round_up(arena.size, _PAGE)
     addresses = arena.at(recording.scratch(recording.threads * size))
     return addresses | {"local_bytes": size, "pieces_ahead": pieces_ahead}
@@ -191,20 +201,15 @@ def local_memory(recording: Recording, sizes: Mapping[str, int], pieces_ahead: i
 def walk(
     recording: Recording, problem: Problem, tile: Sequence[int], blocking: Blocking, routine: Routine
 ) -> None:
-    """Record the tasks that run `routine`, which has the `shape_arguments` and a "chunk".
-
-    The problem may be smaller than the one that the blocking was made for. Its patches then shrink alike.
-    """
-    arguments, patches = {**routine.arguments, "routine": routine, "splits": blocking.splits}, 1
-    for axis, (totals, counts) in enumerate(zip(problem.extents(tile), blocking.counts, strict=True)):
-        for name, total, most, unit in zip(
-            ("steps", "lattices"), totals, counts, (tile[axis], 1), strict=True
-        ):
-            size = round_up(-(-total // most), unit)
-            patches *= (count := -(-total // size))
-            arguments.update(zip(_range_names(name, axis), (size, total, count), strict=True))
-    arguments["patches"] = patches
-    arguments["shares"] = shares = min(blocking.shares, patches)
-    tasks = problem.channels.groups * shares * blocking.splits
+    """Record the tasks that run `routine`, which has the `shape_arguments` and a "chunk"."""
+    arguments = {
+        **routine.arguments,
+        "routine": routine,
+        "splits": blocking.splits,
+        "shares": blocking.shares,
+    }
+    for axis, (side, (steps, lattices)) in enumerate(zip(tile, blocking.counts, strict=True)):
+        arguments |= {f"tile.{axis}": side, f"steps.{axis}": steps, f"lattices.{axis}": lattices}
+    tasks = problem.channels.groups * blocking.shares * blocking.splits
     recording.add(kernel(_each_patch, len(problem.axes)), arguments, cycles=blocking.cycles, tasks=tasks)
     recording.finish_rounds()

@@ -131,12 +131,12 @@ def cycles(algorithm: Algorithm, problem: Problem, setting: Setting) -> float:
     )
 
 
-def _rounded(problem: Problem) -> Problem:
+def rounded(problem: Problem) -> Problem:
     """Long inputs of nearly one size get one plan, so that a new length rarely needs planning."""
     kept_bits = 2 if len(problem.counts) == 2 else 3
     spare = [(count.bit_length() - kept_bits) * (count > _LONG) for count in problem.counts]
     counts = tuple([-(-count >> bits) << bits for count, bits in zip(problem.counts, spare, strict=True)])
-    return Problem(*problem[:2], counts, *problem[3:])
+    return problem._replace(counts=counts)
 
 
 @functools.lru_cache(4096)
@@ -154,7 +154,7 @@ def _choose(d: ConvDescriptor, problem: Problem, setting: Setting, integers: tup
 def choose(
     d: ConvDescriptor, problem: Problem, setting: Setting, integers: tuple[str, ...] = ()
 ) -> Algorithm:
-    return _choose(d, _rounded(problem), setting, integers)
+    return _choose(d, rounded(problem), setting, integers)
 
 
 def _fetching(blocking: Blocking, problem: Problem, setting: Setting) -> list[Blocking]:
@@ -172,7 +172,8 @@ def _fetching(blocking: Blocking, problem: Problem, setting: Setting) -> list[Bl
 
 
 @functools.lru_cache(4096)
-def _blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> list[Blocking]:
+def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> list[Blocking]:
+    """Ways to cut up a forward pass, the likeliest to be quick first. They all give the same bits."""
     c, found = problem.channels, []
     chunks = -(-c.outputs // algorithm.chunk(problem))
     for patch, counts, wholes, cost in _options(algorithm, problem, setting, threads):
@@ -190,11 +191,6 @@ def _blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads
             found.append((duration, Blocking(patch, counts, shares, splits, total)))
     best, *others = [_fetching(blocking, problem, setting) for _, blocking in sorted(found)[:_WORTH_TRYING]]
     return [*best, *(pair[0] for pair in others)]
-
-
-def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> list[Blocking]:
-    """Ways to cut up a forward pass, the likeliest to be quick first. They all give the same bits."""
-    return _blockings(algorithm, _rounded(problem), setting, threads)
 
 
 def gradient_blocking(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> Blocking:

@@ -137,10 +137,10 @@ class _Call:
         for row, size in even_pieces(0, self.rows, most):
             self._ahead.fetch_for(size)
             for height in cases(size, range(1, most + 1)):
+                fetch = self._fetch(row, height) if self.vectors > 1 else None
                 product_tile(
                     self.dot, self.vectors, [row_at(row, r) for r in range(height)], stretch, adds,
-                    unroll if height >= most - 2 else 1, self._fetch(row, height) if self.vectors > 1 else None,
-                    is_lanewise,
+                    unroll if height >= most - 2 else 1, fetch, is_lanewise,
                 )  # fmt: skip
 
 

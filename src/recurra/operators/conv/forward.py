@@ -1,121 +1,118 @@
-"""Records a convolution. Every front end comes through here, for outputs and for the inputs' gradient."""
+"""Records a convolution. Every front end comes through here, for outputs and for the inputs' gradient.
 
-import dataclasses
+Work is kept at two levels, since a model repeats its shapes, and meets a new length with each sentence.
+A `_Signature` is one checked set of shapes. A part of a recording serves all shapes of about one size.
+"""
+
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from recurra.cpu.conv import plan
 from recurra.cpu.conv.algorithm import Setting
 from recurra.cpu.conv.geometry import Channels, Problem
-from recurra.cpu.conv.moves import Image, is_planar
-from recurra.cpu.conv.patches import walk
-from recurra.cpu.conv.weights import Weights, panel_move
+from recurra.cpu.conv.moves import Form, Image, describe
+from recurra.cpu.conv.patches import Blocking, walk
 from recurra.cpu.conv.winograd.algorithm import Winograd
 from recurra.cpu.fused import NOTHING, Fused
 from recurra.descriptors.conv import Axis, ConvDescriptor
-from recurra.jit.storage import ITEMSIZES
-from recurra.operators.conv.weights import PackedWeights
-from recurra.runtime.buffers import Buffer, Layout
+from recurra.operators.conv.signature import Side, check_side, check_type, flattened, problem_of
+from recurra.operators.conv.weights import PackedWeights, Sources
+from recurra.runtime.buffers import Buffer
 from recurra.runtime.machine import cache_bytes
 from recurra.runtime.recording import Recording
 
 
-def _has_vectors(layout: Layout) -> bool:
-    return any(layout.shape[axis] <= 1 or layout.strides[axis] == 1 for axis in (1, -1))
+class _Plan:
+    """How to run all problems up to the size of `problem`."""
+
+    def __init__(
+        self, d: ConvDescriptor, algorithm: plan.Algorithm, problem: Problem, forms: tuple[Form, Form],
+        setting: Setting, threads: int,
+    ) -> None:  # fmt: skip
+        self.algorithm, self.problem, self._d, self._forms = algorithm, problem, d, forms
+        blockings = plan.blockings(algorithm, problem, setting._replace(cache=cache_bytes()), threads)
+        self.blockings = {str(blocking): blocking for blocking in blockings}
+        self.key = f"{d} {problem.counts} {problem[4:]} {algorithm} {setting}"
+        self._threads, self._parts = threads, dict[object, Recording]()
+
+    def part(self, blocking: str, sources: Sources) -> Recording:
+        """Its slots are the counts of cells, the arguments of each form, and the addresses in `sources`."""
+        key = blocking, sources.layout, bool(sources.slabs)
+        if key not in self._parts:
+            self._parts[key] = self._record(self.blockings[blocking], sources)
+        return self._parts[key]
+
+    def _record(self, blocking: Blocking, sources: Sources) -> Recording:
+        part, algorithm = Recording(self._threads), self.algorithm
+        counts = tuple([part.slot(f"cells.{axis}") for axis in range(len(self.problem.axes))])
+        x, y = (
+            Image(form, {name: part.slot(f"{side}.{name}") for name in form.names()})
+            for side, form in zip("xy", self._forms, strict=True)
+        )
+        slots = Sources(sources.layout, *map(part.slot, Sources._fields[1:]))
+        weights = slots._replace(slabs=slots.slabs * bool(sources.slabs)).weights(self._d)
+        problem = self.problem._replace(counts=counts)
+        walk(
+            part, problem, algorithm.tile, blocking, algorithm.forward(part, problem, blocking, x, y, weights)
+        )
+        return part
 
 
-def check_image(name: str, d: ConvDescriptor, layout: Layout, shape: Sequence[int]) -> None:
-    """Raise a ValueError unless kernels can read or write it as an array of `shape`."""
-    if layout.shape != tuple(shape):
-        raise ValueError(f"{name} has shape {layout.shape}; expected {tuple(shape)}")
-    if layout.size and not _has_vectors(layout):
-        raise ValueError(f"{name} has strides {layout.strides}; expected 1 for its channels or its last side")
-    check_type(name, d, layout)
+_plan = functools.lru_cache(2048)(_Plan)
 
 
-def check_type(name: str, d: ConvDescriptor, layout: Layout) -> None:
-    if layout.dtype not in ITEMSIZES or (layout.dtype == "float64") != (d.dtype == "float64"):
-        raise TypeError(f"{name} has type {layout.dtype}; expected {d.dtype}")
+class _Signature(NamedTuple):
+    plan: _Plan
+    x: list[int]  # the counts of cells, and x's sizes and strides
+    y: list[int]
+    note: str
 
 
-def _check_operands(d: ConvDescriptor, fused: Fused, shape: tuple[int, ...]) -> None:
-    for operand in fused.operands:
-        own = operand.layout.shape
-        if len(own) != len(shape) or any(
-            size not in (1, whole) for size, whole in zip(own, shape, strict=True)
-        ):
-            raise ValueError(f"an operand has shape {own}; expected one that broadcasts to {shape}")
-        check_type("an operand", d, operand.layout)
+def _forms(d: ConvDescriptor, x: Side, y: Side) -> tuple[tuple[Form, Form], list[int], list[int]]:
+    (x_form, x_numbers), (y_form, y_numbers) = (
+        describe(*x, d.padding_mode, d.sum_type),
+        describe(*y, None, d.sum_type),
+    )
+    return (x_form, y_form), x_numbers, y_numbers
 
 
-def _as_one_side(layout: Layout, whole: tuple[int, ...], with_batch: bool) -> Layout | None:
-    """The sides, and perhaps the batch, as one axis, if their strides allow. They broadcast to `whole`."""
-    step, count = 0, 1
-    for axis in (*range(len(whole) - 1, 1, -1), *(0,) * with_batch):
-        stride = layout.strides[axis] * (layout.shape[axis] > 1)
-        if whole[axis] > 1:
-            step = stride if count == 1 else step
-            if stride != step * count:
-                return None
-            count *= whole[axis]
-    shape = 1 if with_batch else layout.shape[0], layout.shape[1], count if step else 1
-    flat = Layout(shape, (*layout.strides[:2], step), layout.dtype)
-    return flat if _has_vectors(flat) else None
+@functools.lru_cache(1024)
+def _signature(
+    d: ConvDescriptor, x: Side, y: Side, plan_for: tuple[int, ...] | None, setting: Setting,
+    integers: tuple[str, ...], threads: int,
+) -> _Signature | None:  # fmt: skip
+    """None if there is nothing to compute."""
+    x_shape = x.layouts[0].shape
+    check_side("y", d, y, d.output_shape(x_shape))
+    check_side("x", d, x, x_shape, takes_bytes=True)
+    if not y.layouts[0].size:
+        return None
+    flat, (x, y) = flattened(d, (x, y))
+    problem = usual = problem_of(flat, x, y, skips_idle_taps=True)
+    if plan_for and plan_for != x_shape:
+        shape = plan_for[: 2 + len(flat.axes)]
+        if flat.axes == (Axis(),):
+            shape = 1, plan_for[1], math.prod(plan_for) // plan_for[1]
+        usual = Problem.of(flat, shape, (problem.x_is_planar, problem.y_is_planar))
+    algorithm = plan.choose(flat, usual, setting, integers)
+    if isinstance(algorithm, Winograd) and problem.axes != usual.axes:
+        problem = problem_of(flat, x, y)
+    forms, x_numbers, y_numbers = _forms(d, x, y)
+    found = _plan(d, algorithm, plan.rounded(problem), forms, setting, threads)
+    return _Signature(
+        found, [*problem.counts, *x_numbers], y_numbers, f"{d.weight_shape} on {x_shape}: {algorithm}"
+    )
 
 
-def _without_last_side(layout: Layout, _: tuple[int, ...]) -> Layout | None:
-    shorter = Layout(layout.shape[:-1], layout.strides[:-1], layout.dtype)
-    return shorter if layout.shape[-1] == 1 and _has_vectors(shorter) else None
-
-
-def _viewed(images: Sequence[Image], view: Callable[[Layout, tuple[int, ...]], Layout | None]) -> list[Image]:
-    """The images and their operands in the layouts that `view` gives, or none if one has no such layout."""
-    found = []
-    for image in images:
-        buffers, whole = (image.buffer, *image.fused.operands), image.buffer.layout
-        new = [Buffer(each.address, layout) for each in buffers if (layout := view(each.layout, whole.shape))]
-        if len(new) < len(buffers) or new[0].layout.size != whole.size:
-            return []
-        found.append(Image(new[0], Fused(image.fused.node, tuple(new[1:])), image.padding_mode))
-    return found
-
-
-def flattened(d: ConvDescriptor, images: Sequence[Image]) -> tuple[ConvDescriptor, Sequence[Image]]:
-    """The same convolution with fewer and longer rows, since each row costs something to start."""
-    is_pointwise = [axis._replace(dilation=1) == Axis() for axis in d.axes]
-    for with_batch in (True, False) if all(is_pointwise) else ():
-        if found := _viewed(images, functools.partial(_as_one_side, with_batch=with_batch)):
-            return dataclasses.replace(d, axes=(Axis(),)), found
-    if len(d.axes) > 1 and is_pointwise[-1] and (found := _viewed(images, _without_last_side)):
-        return flattened(dataclasses.replace(d, axes=d.axes[:-1]), found)
-    return d, images
-
-
-def _check(
-    d: ConvDescriptor, x: Buffer, y: Buffer, weights: Buffer | PackedWeights, before: Fused, after: Fused
-) -> None:
-    as_floats = x.layout._replace(dtype=d.dtype) if x.layout.dtype == "uint8" else x.layout
-    check_image("y", d, y.layout, d.output_shape(x.layout.shape))
-    check_image("x", d, as_floats, x.layout.shape)
-    _check_operands(d, before, x.layout.shape)
-    _check_operands(d, after, y.layout.shape)
-    if isinstance(weights, Buffer):
-        if weights.layout.shape != d.weight_shape:
-            raise ValueError(f"weight has shape {weights.layout.shape}; expected {d.weight_shape}")
-        check_type("weight", d, weights.layout)
-    elif weights.channels != Channels.of(d) or weights.descriptor.transposed != d.transposed:
-        raise ValueError(f"the weights were packed for {weights.descriptor}; expected them for {d}")
-
-
-def problem_of(d: ConvDescriptor, x: Image, y: Image, skips_idle_taps: bool = False) -> Problem:
-    planar = is_planar(x.buffer.layout), is_planar(y.buffer.layout)
-    return Problem.of(d, x.buffer.layout.shape, planar, skips_idle_taps and not isinstance(d.tile, int))
+def _side(image: Buffer, fused: Fused) -> Side:
+    return Side((image.layout, *[operand.layout for operand in fused.operands]), fused.node)
 
 
 def convolve(
     recording: Recording, d: ConvDescriptor, x: Buffer, y: Buffer, weights: Buffer | PackedWeights,
-    before: Fused = NOTHING, after: Fused = NOTHING, plan_for: Sequence[int] | None = None,
+    before: Fused = NOTHING, after: Fused = NOTHING, plan_for: tuple[int, ...] | None = None,
 ) -> None:  # fmt: skip
     """Record  y = after(the convolution of before(x)).  Padding applies to what `before` gives.
 
@@ -123,47 +120,45 @@ def convolve(
     uint8. y overlaps nothing that is read. Weights in a `Buffer` are read as they lie at each run.
     The algorithm is the best for an x of shape `plan_for`, if that is given.
     """
-    _check(d, x, y, weights, before, after)
-    if not y.layout.size:
-        return
-    flat, (source, result) = flattened(d, [Image(x, before, d.padding_mode), Image(y, after, None)])
-    problem = usual = problem_of(flat, source, result, skips_idle_taps=True)
-    if plan_for and tuple(plan_for) != x.layout.shape:
-        shape = plan_for[: 2 + len(flat.axes)]
-        if flat.axes == (Axis(),):
-            shape = 1, plan_for[1], math.prod(plan_for) // plan_for[1]
-        usual = Problem.of(flat, shape, (problem.x_is_planar, problem.y_is_planar))
-    is_live = isinstance(weights, Buffer)
-    setting = Setting(
-        plan.usual_cache(), is_live, saves_memory=isinstance(weights, PackedWeights) and weights.is_in_model
-    )
-    algorithm = plan.choose(flat, usual, setting, () if isinstance(weights, Buffer) else weights.integers(d))
-    if usual is not problem and isinstance(algorithm, Winograd):
-        problem = problem_of(flat, source, result)
+    integers: tuple[str, ...] = ()
     if isinstance(weights, Buffer):
-        found = Weights(pack=panel_move(d, problem.channels, weights))
+        if weights.layout.shape != d.weight_shape:
+            raise ValueError(f"weight has shape {weights.layout.shape}; expected {d.weight_shape}")
+        check_type("weight", d, weights.layout)
+        setting = Setting(plan.usual_cache(), is_live=True)
+    elif (own := weights.descriptor) is d or (weights.channels, own.transposed) == (
+        Channels.of(d),
+        d.transposed,
+    ):
+        setting, integers = Setting(plan.usual_cache(), saves_memory=weights.is_in_model), weights.integers(d)
     else:
-        found = weights.for_algorithm(algorithm, problem)
+        raise ValueError(f"the weights were packed for {own}; expected them for {d}")
+    sides = _side(x, before), _side(y, after)
+    if (signature := _signature(d, *sides, plan_for, setting, integers, recording.threads)) is None:
+        return
+    found, x_numbers, y_numbers, note = signature
+    if isinstance(weights, Buffer):
+        sources = Sources(weights.layout, weights.address)
+    else:
+        sources = weights.for_algorithm(found.algorithm, found.problem)
         recording.kept.append(weights)
-    blockings = plan.blockings(algorithm, problem, setting._replace(cache=cache_bytes()), recording.threads)
-    name = f"{d.weight_shape} on {x.layout.shape}: {algorithm}"
-    blocking = recording.choose(f"{name} {d.axes} {problem[3:]} {setting.is_live}", blockings)
-    routine = algorithm.forward(recording, problem, blocking, source, result, found)
-    walk(recording, problem, algorithm.tile, blocking, routine)
-    recording.notes.append(f"{name}, {blocking}")
+    blocking = recording.choose(found.key, [*found.blockings])
+    values = [*x_numbers, x.address, *[operand.address for operand in before.operands]]
+    values += [*y_numbers, y.address, *[operand.address for operand in after.operands], *sources[1:]]
+    recording.include(found.part(blocking, sources), values)
+    recording.notes.append(f"{note}, {blocking}")
 
 
 def compile_all(
     d: ConvDescriptor, x: Buffer, y: Buffer, weights: PackedWeights, before: Fused, after: Fused
 ) -> None:
     """Compile the kernels of every algorithm that `convolve` could choose for arrays that lie like these."""
-    flat, (source, result) = flattened(d, [Image(x, before, d.padding_mode), Image(y, after, None)])
-    problem, recording = problem_of(flat, source, result), Recording(1)
+    flat, (source, result) = flattened(d, (_side(x, before), _side(y, after)))
+    problem, forms = problem_of(flat, source, result), _forms(d, source, result)[0]
     for algorithm in plan.algorithms(flat, problem, weights.integers(d)):
-        blocking = plan.blockings(algorithm, problem, Setting(plan.usual_cache()), 1)[0]
+        found = _Plan(d, algorithm, problem, forms, Setting(plan.usual_cache()), 1)
         is_integer = isinstance(algorithm, Winograd) and algorithm.scheme.dot.is_integer
-        routine = algorithm.forward(recording, problem, blocking, source, result, Weights(slabs=is_integer))
-        walk(recording, problem, algorithm.tile, blocking, routine)
+        found.part(next(iter(found.blockings)), Sources(None, slabs=is_integer))
 
 
 def cycles(

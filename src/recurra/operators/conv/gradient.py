@@ -9,15 +9,14 @@ import numpy as np
 
 from recurra.cpu.conv import plan
 from recurra.cpu.conv.algorithm import Setting
-from recurra.cpu.conv.moves import Image
+from recurra.cpu.conv.moves import Image, describe
 from recurra.cpu.conv.patches import walk
 from recurra.cpu.conv.planar import Planar
 from recurra.cpu.conv.sums import Sums
 from recurra.cpu.conv.weights import panel_move
 from recurra.cpu.conv.winograd.algorithm import Winograd
-from recurra.cpu.fused import NOTHING
 from recurra.descriptors.conv import ConvDescriptor
-from recurra.operators.conv.forward import check_image, check_type, flattened, problem_of
+from recurra.operators.conv.signature import Side, check_side, check_type, flattened, problem_of
 from recurra.runtime.buffers import Layout
 from recurra.runtime.call import PreparedCall
 from recurra.runtime.memory import address
@@ -31,8 +30,8 @@ class WeightGradient:
     """For x and dy, and a dw without gaps, that lie as these layouts say."""
 
     def __init__(self, d: ConvDescriptor, x: Layout, dy: Layout, dw: Layout, threads: int) -> None:
-        check_image("x", d, x, x.shape)
-        check_image("dy", d, dy, d.output_shape(x.shape))
+        check_side("dy", d, Side((dy,)), d.output_shape(x.shape))
+        check_side("x", d, Side((x,)), x.shape)
         check_type("dw", d, dw)
         if dw.shape != d.weight_shape or dw.extent != dw.size:
             raise ValueError(f"dw is {dw}; expected the shape {d.weight_shape}, without gaps")
@@ -41,20 +40,21 @@ class WeightGradient:
 
     def _record(self, d: ConvDescriptor, x: Layout, dy: Layout, dw: Layout, threads: int) -> PreparedCall:
         recording, setting = Recording(threads), Setting(plan.usual_cache(), is_gradient=True)
-        images = [
-            Image(recording.input("x", x), NOTHING, d.padding_mode),
-            Image(recording.input("dy", dy), NOTHING, "zeros"),
-        ]
+        arrays = [(recording.input("x", x), d.padding_mode), (recording.input("dy", dy), "zeros")]
         # Vectors run along the outputs. The adjoint has the same gradient, with x and dy swapped.
-        ways = [(d, images), *([(d.adjoint(x.shape), images[::-1])] if d.padding_mode == "zeros" else [])]
+        ways = [(d, arrays), *([(d.adjoint(x.shape), arrays[::-1])] if d.padding_mode == "zeros" else [])]
         options = []
         for index, (way, pair) in enumerate(ways):
-            flat, (source, result) = flattened(way, pair)
-            problem = problem_of(flat, source, result)
+            flat, sides = flattened(way, [Side((buffer.layout,)) for buffer, _ in pair])
+            problem, images = problem_of(flat, sides[0], sides[1]), []
+            for side, (buffer, mode) in zip(sides, pair, strict=True):
+                form, numbers = describe(*side, mode, d.sum_type)
+                images.append(Image(form, dict(zip(form.names(), [*numbers, buffer.address], strict=True))))
             algorithm = plan.choose(flat, problem, setting)
-            cycles = plan.cycles(algorithm, problem, setting) * _SWAPPING**index
-            options.append((cycles, way, problem, algorithm, source, result))
-        _, way, problem, algorithm, source, result = min(options, key=lambda option: option[0])
+            options.append(
+                (plan.cycles(algorithm, problem, setting) * _SWAPPING**index, way, problem, algorithm, images)
+            )
+        _, way, problem, algorithm, (source, result) = min(options, key=lambda option: option[0])
         assert not isinstance(algorithm, Planar)
         c, blocking = problem.channels, plan.gradient_blocking(algorithm, problem, setting, threads)
         unpack = panel_move(way, c, recording.output("dw", dw), unpacks=True)

@@ -1,6 +1,7 @@
 """A convolution's own copy of its weights, in the forms that its algorithms read."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,20 @@ from recurra.runtime.call import PreparedCall
 from recurra.runtime.machine import get_num_threads
 from recurra.runtime.memory import Array, Block, address
 from recurra.runtime.recording import Recording
+
+
+class Sources(NamedTuple):
+    """The addresses of a layer's weights in each form, or 0. `layout` is that of the plain array."""
+
+    layout: Layout | None
+    array: int = 0
+    packed: int = 0
+    slabs: int = 0
+    balance: int = 0
+
+    def weights(self, d: ConvDescriptor) -> Weights:
+        pack = panel_move(d, Channels.of(d), Buffer(self.array, self.layout)) if self.layout else None
+        return Weights(self.packed, pack, self.slabs, self.balance)
 
 
 class PackedWeights:
@@ -36,8 +51,8 @@ class PackedWeights:
         self.descriptor, self.channels, self.is_in_model = d, Channels.of(d), is_in_model
         self._quantised = quantised
         self._forms: dict[object, Block] = {}  # of two threads' blocks, the first stays
-        dtype = weight.dtype.name if weight.dtype.name == d.dtype else d.sum_type
-        self._weight: Array | None = np.require(weight, dtype, ("C", "A"))
+        self._dtype = weight.dtype.name if weight.dtype.name == d.dtype else d.sum_type
+        self._weight: Array | None = np.require(weight, self._dtype, ("C", "A"))
         if not is_in_model:
             self._packed()
             self._weight = None
@@ -77,15 +92,14 @@ class PackedWeights:
         is_coarse = self._quantised or d.dtype == "bfloat16" or (d.allow_tf32 and d.dtype != "float64")
         return ("int8",) * bool(self._quantised) + ("int16",) * bool(is_coarse and self._balance is not None)
 
-    def for_algorithm(self, algorithm: Algorithm, problem: Problem) -> Weights:
-        """The addresses, which last as long as this object."""
+    def for_algorithm(self, algorithm: Algorithm, problem: Problem) -> Sources:
+        """The addresses last as long as this object."""
         if not isinstance(algorithm, Winograd) or algorithm.scheme.on_the_fly:
-            return Weights(self._packed())
+            return Sources(None, packed=self._packed())
         if (weight := self._weight) is None:
-            weights = Weights(self._packed())
+            sources = Sources(None, packed=self._packed())
         else:  # only uneven tiles read it, so they can pack it as they go
-            array = Buffer(address(weight), Layout.dense(weight.shape, weight.dtype.name))
-            weights = Weights(pack=panel_move(self.descriptor, self.channels, array))
+            sources = Sources(Layout.dense(weight.shape, self._dtype), address(weight))
         products = algorithm.products(problem)
         key = algorithm.scheme, products.taps(problem.kernel).tobytes()
         if key not in self._forms:
@@ -95,10 +109,12 @@ class PackedWeights:
                 integers.fill(block.view(), products, problem, source)
             else:
                 recording = Recording(get_num_threads())
-                slabs.transform_all(recording, products, problem, weights, block.address)
+                slabs.transform_all(
+                    recording, products, problem, sources.weights(self.descriptor), block.address
+                )
                 PreparedCall(recording).run()
             self._forms.setdefault(key, block)
         balance = self._balance if algorithm.scheme.dot.right == "int16" else None
-        return weights._replace(
+        return sources._replace(
             slabs=self._forms[key].address, balance=0 if balance is None else address(balance)
         )
