@@ -15,12 +15,19 @@ from recurra.operators.conv.forward import cycles
 
 Shapes = Callable[[str], tuple[int, ...]]
 
-_THEIR_SHARE_OF_PEAK = {3: 0.65, 4: 0.85, 5: 0.6}  # in a convolution, by the rank of its input
+_THEIR_SHARE_OF_PEAK = {3: 0.65, 4: 0.93, 5: 0.6}  # in a convolution, by the rank of its input
 _THEIR_SHARE_IN_PRODUCTS = 0.85
 _THEIR_NODE = 2_500  # to start any node
-_THEIR_CONVOLUTION = 10_000
-_THEIR_WEIGHT = 0.5  # outside images, it reads each weight as it lies for each row of a batch
-_THEIR_NUMBER = 0.3  # to read or write one
+# Outside images: to start a convolution, and to read each weight as it lies for each row of a batch
+_THEIR_CONVOLUTION, _THEIR_WEIGHT = 10_000, 0.5
+_THEIR_NUMBER = 0.2  # to read or write one
+# For each number of a result, beyond ours. For other operators it is a read and a write.
+_THEIR_NUMBERS = {
+    **dict.fromkeys(lowering.MOVES, 0.0),
+    **dict.fromkeys(("Concat", "Pad", "Slice", "Split"), 2 * _THEIR_NUMBER),
+    **dict.fromkeys(("Transpose", "Gelu", "Erf", "Sin", "Cos", "Pow", "Resize", "LayerNormalization"), 1.5),
+}
+_FUSED_IN_IMAGES = ("Add", "BatchNormalization", "Clip", "Relu")  # by ONNX Runtime too
 _THEIR_STEP, _THEIR_UNIT = 1_000, 10  # in a recurrent node, beyond ours: for each step, and each unit in it
 _THEIR_RECURRENT_WEIGHT = 0.05  # the same, for each weight that a step reads
 _THEIR_FREQUENCY = 300  # in each frame of an STFT node
@@ -46,7 +53,7 @@ def _of_convolution(node: Node, shape: Shapes) -> float:
     theirs = products / (_peak() * _THEIR_SHARE_OF_PEAK[len(x)]) + _THEIR_NUMBER * (
         math.prod(x) + math.prod(y)
     )
-    theirs += _THEIR_CONVOLUTION + _THEIR_WEIGHT * math.prod(weights) * (len(x) != 4) * x[0]
+    theirs += (_THEIR_CONVOLUTION + _THEIR_WEIGHT * math.prod(weights) * x[0]) * (len(x) != 4)
     return theirs - cycles(descriptor, x if transposed else (*x[:2], *sides))
 
 
@@ -82,8 +89,10 @@ _ESTIMATES = {
 
 def of_node(node: Node, shape: Shapes, is_constant: Callable[[str], bool]) -> float:
     if node.operator not in _ESTIMATES:
-        is_fused = node.operator not in lowering.MOVES
-        return _THEIR_NODE + _THEIR_NUMBER * math.prod(shape(node.writes[0])) * is_fused
+        y = shape(node.writes[0])
+        if len(y) == 4 and node.operator in _FUSED_IN_IMAGES:
+            return 0
+        return _THEIR_NODE + _THEIR_NUMBERS.get(node.operator, 2 * _THEIR_NUMBER) * math.prod(y)
     try:
         gain = _ESTIMATES[node.operator](node, shape) + _THEIR_NODE
     except (ValueError, LookupError, ZeroDivisionError):  # tracing it will say why it has no kernel
@@ -95,7 +104,7 @@ def of_node(node: Node, shape: Shapes, is_constant: Callable[[str], bool]) -> fl
 
 def of_crossing(numbers: int) -> float:
     """For an array that is handed over, and so must have ONNX's layout."""
-    return _ARRAY + _THEIR_NUMBER * numbers
+    return _ARRAY + 2 * _THEIR_NUMBER * numbers
 
 
 def of_handing_over(threads: int) -> float:
