@@ -98,3 +98,13 @@ def test_group_norm_and_adaptive_pooling(guard_pages):
     (found,) = run(builder.finish([graph.adaptive_pool(y, "mean", (3, 2))]), [], given)
     expected = functional.group_norm(torch.from_numpy(given), 3, torch.from_numpy(scale))
     np.testing.assert_allclose(found, functional.adaptive_avg_pool2d(expected, (3, 2)), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_a_change_of_layout_on_every_target(target, guard_pages, dtype):
+    builder, given, bias = graph.Builder(), normal(2, 37, 83).astype(dtype), normal(37).astype(dtype)
+    x = graph.permute(builder.input(given.shape, dtype), (0, 2, 1))
+    (found,) = run(
+        builder.finish([graph.elementwise(lambda x, b: x + b, x, graph.constant(bias))]), [], given
+    )
+    np.testing.assert_array_equal(found, given.transpose(0, 2, 1) + bias)

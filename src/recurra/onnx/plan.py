@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -88,7 +89,7 @@ class Plan:
     def covers(self, feeds: Mapping[str, Array]) -> bool:
         """Whether the feeds are valid, and like those that it was made for."""
         for name, (dtype, shape, declared) in self._inputs.items():
-            x, size = feeds[name], max(1, int(np.prod(shape)))
+            x, size = feeds[name], max(1, math.prod(shape))
             if (
                 x.dtype != dtype
                 or x.ndim != len(shape)

@@ -38,7 +38,7 @@ class Planner:
         self._shared, self._sessions = Shared(allow_tf32), dict[Any, Leftovers]()
         self._plans: list[Plan] = []
         self._chosen: Signatures[Plan] = Signatures()
-        self._planning = threading.Lock()
+        self._planning, self._whole = threading.Lock(), None
         self.latest: Plan | None = None
         self.failure = ""  # why no plan can be made
 
@@ -46,37 +46,49 @@ class Planner:
     def threads(self) -> int:
         return self._threads or machine.get_num_threads()
 
+    def whole(self) -> Any:
+        """ONNX Runtime's session for the whole model, which is loaded when it is first needed."""
+        with self._planning:
+            self._whole = self._whole or self._options.start(self.survey.model.whole(), "whole")
+        return self._whole
+
     def dense(self, feeds: Mapping[str, Any]) -> dict[str, Array] | None:
-        """None unless there is one NumPy array for each input, and nothing else."""
-        if len(feeds) != len(self.inputs):
+        """As kernels read them. None unless there is one NumPy array for each input, and nothing else."""
+        if len(feeds) != len(self.inputs) or not all(
+            isinstance(feeds.get(n), np.ndarray) for n in self.inputs
+        ):
             return None
-        values = {}
+        return {name: np.asarray(x, x.dtype.newbyteorder("="), "C") for name, x in feeds.items()}
+
+    def _signature(self, feeds: Mapping[str, Any]) -> tuple[Any, ...] | None:
+        signature: list[Any] = [len(feeds)]
         for name in self.inputs:
             if not isinstance(x := feeds.get(name), np.ndarray):
                 return None
-            values[name] = x if x.flags.carray else np.require(x, requirements=["C", "A"])
-        return values
+            signature += x.shape, x.strides, x.dtype
+        for name in self._switches:
+            signature.append(feeds[name].tobytes())
+        return tuple(signature)
 
-    def run(self, names: Sequence[str], values: dict[str, Array], run_options: Any) -> list[Array] | None:
-        """None if the run is for ONNX Runtime's whole model."""
-        signature = (
-            *[(x.shape, x.dtype) for x in values.values()],
-            *[values[name].tobytes() for name in self._switches],
-        )
-        if known := self._chosen.get(signature):
+    def run(self, names: Sequence[str], feeds: Mapping[str, Any], run_options: Any) -> list[Array] | None:
+        """None if the feeds are for ONNX Runtime's own `run`."""
+        if known := self._chosen.get(signature := self._signature(feeds)):  # only dense feeds are kept there
+            self.latest = known
+            if not known.steps:  # the feeds are checked, and skipping its own checks repays the look-up
+                return (self._whole or self.whole())._sess.run(names, feeds, run_options)
             try:
-                self.latest = known
-                return known.run(names, values.copy(), self.threads, run_options)
+                return known.run(names, {**feeds}, self._threads or machine.get_num_threads(), run_options)
             except Exception:  # ONNX Runtime's errors have no common base, and the search finds the cause
                 check_terminate(run_options)
-        values = {name: x.astype(x.dtype.newbyteorder("="), copy=False) for name, x in values.items()}
+        if (values := self.dense(feeds)) is None:
+            return None
         tried = {known}
         if not (found := self._try_plans(names, values, tried, run_options)):
             with self._planning:  # another thread may have made one meanwhile
                 found = self._try_plans(names, values, tried, run_options)
                 found = found or self._try_a_new_plan(names, values, run_options)
         self.latest, results = found or (None, None)
-        if found and all(x.dtype == dtype for x, (_, dtype) in zip(values.values(), signature, strict=False)):
+        if found and all(x.flags.c_contiguous and x.dtype.isnative for x in feeds.values()):
             self._chosen.keep(signature, found[0])
         return results
 

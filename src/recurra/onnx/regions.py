@@ -222,18 +222,21 @@ class Region:
     def forget_sizes(self) -> None:
         self._prepared.clear()
 
-    def prepared(self, values: Mapping[str, Array], threads: int) -> _Prepared:
-        """`values` are dense arrays, of the types that the model gives them."""
-        key = (
-            threads,
-            *[values[name].shape for name in self.reads],
-            *[values[name].tobytes() for name in self._read_ahead],
-        )
-        return self._prepared.get(key) or self._prepared.keep(key, self._prepare(values, threads))
-
     def run(self, values: dict[str, Array], threads: int, run_options: Any) -> None:
-        call, inputs, outputs, known = self.prepared(values, threads)
-        addresses = [memory.address(values[name]) for name in inputs]
+        """`values` are dense arrays, of the types that the model gives them."""
+        signature: list[Any] = [
+            threads
+        ]  # plain loops are quicker than comprehensions, which counts in a stream
+        for name in self.reads:
+            signature.append(values[name].shape)
+        for name in self._read_ahead:
+            signature.append(values[name].tobytes())
+        key, addresses = tuple(signature), []
+        call, inputs, outputs, known = self._prepared.get(key) or self._prepared.keep(
+            key, self._prepare(values, threads)
+        )
+        for name in inputs:
+            addresses.append(memory.address(values[name]))
         for name, allocate in outputs:
             values[name] = array = allocate()
             addresses.append(memory.address(array))

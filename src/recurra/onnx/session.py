@@ -1,7 +1,6 @@
 """ONNX Runtime's session, with our kernels inside `run`."""
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -91,7 +90,7 @@ class InferenceSession(TheirSession):  # type: ignore[misc]
             self._reason = str(error)
             log.info("the whole model stays with ONNX Runtime: %s", error)
         else:
-            self._planner, self._model, self._loading = planner, model, threading.Lock()
+            self._planner, self._model = planner, model
             self._output_names = frozenset(model.outputs)
             return
         if isinstance(path_or_bytes, onnx.ModelProto):
@@ -115,13 +114,8 @@ class InferenceSession(TheirSession):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         """ONNX Runtime loads the whole model only when one of its own methods first needs it."""
-        if name.startswith("__") or "_loading" not in self.__dict__:
-            raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
-        with self._loading:
-            if name.startswith("_") and "_sess" not in self.__dict__:
-                self.__dict__.update(
-                    self._options.start(self._model.whole(), "whole").__dict__ | self.__dict__
-                )
+        if self._planner and name.startswith("_") and not name.startswith("__") and "_sess" not in vars(self):
+            vars(self).update(vars(self._planner.whole()) | vars(self))
         return object.__getattribute__(self, name)
 
     @property
@@ -172,7 +166,7 @@ class InferenceSession(TheirSession):  # type: ignore[misc]
         self.run(None, input_feed)
         if not (planner := self._planner):
             return Explanation.of_whole(self._reason)
-        values = planner.dense({name: _in_native_order(x) for name, x in input_feed.items()})
+        values = planner.dense(input_feed)
         if values is None or not (plan := planner.latest):
             return Explanation.of_whole(planner.failure or "the feeds are not one NumPy array for each input")
         return Explanation.of(plan, [plan.seconds(values.copy(), planner.threads) for _ in range(runs)])
@@ -189,8 +183,8 @@ class InferenceSession(TheirSession):  # type: ignore[misc]
             (planner := self._planner)
             and (not output_names or self._output_names.issuperset(output_names))
             and not (run_options and self._model.optional_inputs)  # an adapter there can replace initializers
-            and (values := planner.dense(input_feed)) is not None
-            and (results := planner.run(output_names or self._model.outputs, values, run_options)) is not None
+            and (results := planner.run(output_names or self._model.outputs, input_feed, run_options))
+            is not None
         ):
             return results
         feeds = {name: _in_native_order(x) for name, x in input_feed.items()}

@@ -11,6 +11,7 @@ from recurra.cells.graph import Node, in_order
 from recurra.cpu.fused import Fused, operand
 from recurra.cpu.small import kernels, walk
 from recurra.descriptors.checks import sum_type
+from recurra.jit import targets
 from recurra.jit.compiler import kernel
 from recurra.runtime.buffers import Buffer, Layout
 from recurra.runtime.memory import Array
@@ -50,10 +51,30 @@ def elementwise(recording: Recording, y: Buffer, formula: Fused) -> None:
     if not all(y.layout.shape):
         return
     addresses, layouts = zip(y, *formula.operands, strict=True)
-    axes = walk.padded(walk.with_long_axis_last(walk.merged(_axes(y.layout.shape, layouts)), len(layouts)))
-    code = kernel(kernels.elementwise, formula.node, tuple([each.dtype for each in layouts]), len(axes))
+    axes = walk.with_long_axis_last(walk.merged(_axes(y.layout.shape, layouts)), len(layouts))
+    dtypes = tuple([each.dtype for each in layouts])
     cycles = arithmetic_cycles(formula.node) + _CYCLES_AN_ARRAY * len(layouts)
-    walk.record(recording, code, addresses, axes, cycles)
+    lanes = targets.current().lanes(8 if "float64" in dtypes else 4)
+    if (across := _turned_axis(axes, lanes)) is None:
+        axes = walk.padded(axes)
+        return walk.record(
+            recording, kernel(kernels.elementwise, formula.node, dtypes, len(axes)), addresses, axes, cycles
+        )
+    (rows, _, *strides), columns = axes.pop(), axes.pop(across)
+    axes = walk.padded([*axes, (-(-rows // lanes), *[0] * len(layouts)), columns])
+    arguments = {f"row_stride{number}": stride for number, stride in enumerate(strides)}
+    code = kernel(kernels.elementwise_turned, formula.node, dtypes, len(axes))
+    walk.record(recording, code, addresses, axes, cycles * lanes, rows=rows, **arguments)
+
+
+def _turned_axis(axes: list[walk.Axis], lanes: int) -> int | None:
+    """The axis along which the operands lie, if y lies along another and both fill a vector."""
+    rows, y_step, *steps = axes[-1]
+    if rows >= lanes and y_step == 1 and max(steps, default=0) > 1:
+        for place, (size, _, *strides) in enumerate(axes[:-1]):
+            if size >= lanes and max(strides) == 1:
+                return place
+    return None
 
 
 def reduce(recording: Recording, kind: str, y: Buffer, shape: tuple[int, ...], formula: Fused) -> None:

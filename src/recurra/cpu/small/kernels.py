@@ -1,4 +1,4 @@
-"""The three small kernels. Array 0 is always the result, y."""
+"""The small kernels. Array 0 is always the result, y."""
 
 import functools
 import itertools
@@ -10,7 +10,8 @@ from recurra.cells.graph import Node
 from recurra.cpu.expressions import evaluate
 from recurra.cpu.small.walk import Lanes, Walk, as_stored
 from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, loop
+from recurra.jit.control import Variable, local_array, loop
+from recurra.jit.shuffles import transpose
 from recurra.jit.values import (
     I32,
     I64,
@@ -53,6 +54,29 @@ def elementwise(signature: Signature, node: Node, dtypes: tuple[str, ...], rank:
         y, *operands = (array.at(line.indices) for array in walk.arrays)
         for lanes in walk.vectors(line):
             lanes.store(y, walk.arrays[0].step, _value(walk, node, lanes, operands))
+
+
+def elementwise_turned(signature: Signature, node: Node, dtypes: tuple[str, ...], rank: int) -> None:
+    """y[i, j] = node(operands[i, j]), where y lies along i and the operands along j
+
+    The axis before the last counts squares, each of which is computed row by row and then transposed.
+    """
+    task = Task(signature)
+    walk, rows = Walk(task, rank, dtypes), task.integer("rows")
+    strides = [task.integer(f"row_stride{number}") for number in range(len(dtypes) - 1)]
+    square = local_array(walk.element, walk.lanes**2)
+    for line in walk.lines():
+        y, *operands = (array.at(line.indices) for array in walk.arrays)
+        first_row = minimum(line.indices[-1] * walk.lanes, rows - walk.lanes)
+        for lanes in walk.whole_vectors(line):
+            for row in loop(walk.lanes):
+                moved = [
+                    each + (first_row + row) * stride for each, stride in zip(operands, strides, strict=True)
+                ]
+                square[row * walk.lanes] = _value(walk, node, lanes, moved)
+            columns = transpose([(square + row * walk.lanes).load(walk.lanes) for row in range(walk.lanes)])
+            for column, value in enumerate(columns):
+                y[(lanes.start + column) * walk.arrays[0].step + first_row] = as_stored(y, value)
 
 
 def reduce_along(signature: Signature, kind: str, node: Node, dtypes: tuple[str, ...], rank: int) -> None:

@@ -79,26 +79,26 @@ class Lanes:
     def __init__(self, walk: "Walk", first: Value, is_simple: bool) -> None:
         self._count, self._element, self._is_simple = walk.lanes, walk.element, is_simple
         self._first, self._size = first, walk.sizes[-1]
-        self._start = minimum(first, self._size - self._count) if is_simple else first
+        self.start = minimum(first, self._size - self._count) if is_simple else first
 
     def are_new(self) -> Value:
         """Which lanes hold a place that no other lane has held."""
         lanes = vector(range(self._count), I32)
         if self._is_simple:
-            return lanes >= (self._first - self._start).to(I32)
+            return lanes >= (self._first - self.start).to(I32)
         return lanes < minimum(self._size - self._first, self._count).to(I32)
 
     def _places(self) -> list[Value]:
-        return [minimum(self._start + lane, self._size - 1) for lane in range(self._count)]
+        return [minimum(self.start + lane, self._size - 1) for lane in range(self._count)]
 
     def _is_adjacent(self, step: Value) -> Value:
-        return step.equals(1) & (self._start + self._count <= self._size)
+        return step.equals(1) & (self.start + self._count <= self._size)
 
     def load(self, line: Pointer, step: Value) -> Value:
         found = Variable(constant(0, self._element, self._count))
         is_adjacent = step > 0 if self._is_simple else self._is_adjacent(step)
         with when(is_adjacent):
-            found.set(_as(self._element, (line + self._start).load(self._count)))
+            found.set(_as(self._element, (line + self.start).load(self._count)))
         with when(~is_adjacent):
             if self._is_simple:
                 found.set(_as(self._element, line.load(1)).shuffle([0] * self._count))
@@ -110,10 +110,10 @@ class Lanes:
     def store(self, line: Pointer, step: Value, value: Value) -> None:
         value = as_stored(line, value)
         if self._is_simple:
-            line[self._start] = value
+            line[self.start] = value
             return
         with when(self._is_adjacent(step)):
-            line[self._start] = value
+            line[self.start] = value
         with when(~self._is_adjacent(step)):
             for lane, place in enumerate(self._places()):
                 line[place * step] = value.slice(lane, 1)
@@ -143,15 +143,21 @@ class Walk:
             for row in loop(first_row, first_row + count):
                 yield Line([*indices, row], piece)
 
+    def _firsts(self, line: Line) -> Iterator[Value]:
+        width = self._task.integer("width")
+        return loop(line.piece * width, minimum((line.piece + 1) * width, self.sizes[-1]), self.lanes)
+
+    def whole_vectors(self, line: Line) -> Iterator[Lanes]:
+        """For a last axis that fills a vector, and arrays whose strides along it are 1 or 0."""
+        return (Lanes(self, first, is_simple=True) for first in self._firsts(line))
+
     def vectors(self, line: Line) -> Iterator[Lanes]:
-        """The body is emitted twice: for strides of 1 and 0 alone, and for any."""
-        width, size = self._task.integer("width"), self.sizes[-1]
-        start = line.piece * width
-        is_simple = (self._task.integer("is_strided").equals(0)) & (size >= self.lanes)
-        for condition, simple in ((is_simple, True), (~is_simple, False)):
-            with when(condition):
-                for first in loop(start, minimum(start + width, size), self.lanes):
-                    yield Lanes(self, first, simple)
+        """The body is emitted twice: for whole vectors, and for any strides."""
+        is_simple = self._task.integer("is_strided").equals(0) & (self.sizes[-1] >= self.lanes)
+        with when(is_simple):
+            yield from self.whole_vectors(line)
+        with when(~is_simple):
+            yield from (Lanes(self, first, is_simple=False) for first in self._firsts(line))
 
 
 def merged(axes: Sequence[Axis], leader: int = 0) -> list[Axis]:
