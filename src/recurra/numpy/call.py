@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,7 +65,7 @@ class ArrayCall:
         ]
 
     def __call__(self, *given: Array) -> list[Array]:
-        results = [allocate() for allocate in self._allocators]
+        results = [*map(operator.call, self._allocators)]
         if self.prepared.call.run(*map(address, given), *map(address, results)):
             raise ValueError("the lengths changed during the call; expected them to stay as they were")
         return results

@@ -8,9 +8,10 @@ import numpy as np
 
 from recurra.descriptors import checks
 from recurra.runtime.buffers import Layout
-from recurra.runtime.memory import Array
+from recurra.runtime.memory import LINE, Array, address
 
 _DENSE = 0x101  # NumPy's flags for C order and alignment
+_WORTH_ALIGNING = 32 << 10  # bytes
 
 
 def is_plain(value: Any, dtype: np.dtype[Any]) -> bool:
@@ -42,9 +43,16 @@ def allocator(layout: Layout) -> Callable[[], Array]:
     """A function that returns a new, uninitialised array of a layout without gaps at each call."""
     dtype = np.dtype(layout.dtype)
     strides = tuple([stride * dtype.itemsize for stride in layout.strides])
-    if layout == Layout.dense(layout.shape, layout.dtype) or not layout.size:
+    nbytes = layout.nbytes
+    if not nbytes or (nbytes < _WORTH_ALIGNING and layout == Layout.dense(layout.shape, layout.dtype)):
         return functools.partial(np.empty, layout.shape, dtype)
-    return lambda: np.ndarray(layout.shape, dtype, None, 0, strides)
+
+    def allocate() -> Array:
+        """On a cache line, or threads that write neighbouring rows would take it from each other."""
+        memory = np.empty(nbytes + LINE, np.uint8)
+        return np.ndarray(layout.shape, dtype, memory, -address(memory) % LINE, strides)
+
+    return allocate
 
 
 def working_type(array: Array) -> str:

@@ -112,10 +112,10 @@ class Call:
     def forward(self, tensors: Sequence[Tensor], tape: Tensor | None = None) -> list[Tensor]:
         """The output, the states and, if it is taped, the tape, for which the caller may give memory."""
         if tape is None:
-            results = [allocate() for allocate in self._forward.allocators]
+            results = [*map(operator.call, self._forward.allocators)]
         else:
             self._forward.prepared.operator.check("tape", layout_of(tape))
-            results = [*(allocate() for allocate in self._forward.allocators[:-1]), tape]
+            results = [*map(operator.call, self._forward.allocators[:-1]), tape]
         self._forward.run(*addresses_of(tensors), *self._table_addresses, *map(_address, results))
         return results
 
@@ -124,7 +124,7 @@ class Call:
         kept: Any = self._kept
         if not (watched := kept.slots(tensors[-self._weights :]) if checks else kept.unchecked):
             return None
-        results = [allocate() for allocate in self._forward.allocators]
+        results = [*map(operator.call, self._forward.allocators)]
         given = *addresses_of(tensors[: -self._weights]), *self._table_addresses, kept.packed.buffer.address
         return None if self._forward.run(*given, *map(_address, results), *watched) else results
 
@@ -145,7 +145,7 @@ class Call:
             wanted = [*itertools.compress(self.spec.names(self._stack), needed)]
             call = _Allocating(forward.backward(gradients, wanted))
             known[key] = guard([*tensors, tape, *given]), call
-        found = [allocate() for allocate in call.allocators]
+        found = [*map(operator.call, call.allocators)]
         call.run(*addresses_of(tensors), *self._table_addresses, *addresses_of([tape, *given, *found]))
         found.reverse()
         return [found.pop() if is_needed else None for is_needed in needed]

@@ -1,5 +1,6 @@
 """What a recurrent module has prepared for the CPU: its plain calls, and packed copies of its weights."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,7 +25,7 @@ _apply = super(torch.autograd.Function, Recurrence).apply
 
 
 class _Known(NamedTuple):
-    weights: Sequence[str]
+    weights_of: Callable[[Mapping[str, Any]], Any]
     states: int
     accepts: Callable[..., bool]
     run: Runner
@@ -45,18 +46,22 @@ class ModuleCalls:
         """The output and the states, or None unless `remember` knows a call on just such tensors."""
         if not (known := self._known.get(signature)):
             return None
-        names, count, accepts, run = known
+        weights_of, count, accepts, run = known
         state = () if hx is None else hx if type(hx) is tuple else (hx,)
-        tensors: Any = x, *state, *map(parameters.get, names)
         try:
+            tensors = (x,) + state + weights_of(parameters)  # noqa: RUF005  # quicker than unpacking
             return run(tensors) if len(state) == count and accepts(*tensors) else None
-        except ValueError:  # a storage has been freed
+        except (KeyError, ValueError):  # a weight is no longer a parameter, or a storage has been freed
             return None
 
     def remember(
         self, signature: Hashable, tensors: Sequence[Tensor], weights: Sequence[str], run: Runner
     ) -> None:
-        self._known.keep(signature, _Known(weights, len(tensors) - len(weights) - 1, cpu.guard(tensors), run))
+        if len(weights) > 1:  # of one name, an itemgetter makes no tuple
+            known = _Known(
+                operator.itemgetter(*weights), len(tensors) - len(weights) - 1, cpu.guard(tensors), run
+            )
+            self._known.keep(signature, known)
 
     def pack(self, stack: Stack, weights: Sequence[Tensor], may_sample: bool) -> Kept[PackedWeights]:
         """Under autocast, the stack's type is not the weights'."""
