@@ -238,6 +238,18 @@ def test_tensorflows_other_modes(runs_on, tmp_path):
         derivatives(traced)
 
 
+@pytest.mark.skipif(BACKEND != "torch", reason="these are PyTorch's modes")
+def test_pytorchs_other_modes(runs_on):
+    import torch
+
+    layer, x = built(recurrent("GRU", return_state=False)), ops.array(X)
+    expected = layer(x)
+    with runs_on():
+        assert_close(torch.compile(accelerate(layer).call, backend="eager")(x), expected)
+    with runs_on("exported"):
+        assert "recurra." not in torch.export.export(layer, (x,)).graph_module.code
+
+
 @pytest.mark.skipif(BACKEND != "torch", reason="one back end is enough")
 @pytest.mark.parametrize("count", [2, 3])
 def test_from_keras_reads_the_layers_themselves(count):

@@ -30,6 +30,7 @@ class Backend(NamedTuple):
     # From a descriptor and tensors under the operator's names, as `OPTIONS` has them, to y and the states.
     run: Callable[[RNNDescriptor, dict[str, Any]], Sequence[Any]]
     against: Callable[[Any, Any], str]  # why it cannot run on this input and weight, or nothing
+    outside_compiler: Callable[[Any], Any] = lambda function: function
 
 
 def against_export() -> str:
@@ -73,7 +74,7 @@ def _torch() -> Backend:
             return f"there is no kernel for the device {x.device}"
         return "the model is being exported" if base.is_exported() or torch.compiler.is_exporting() else ""
 
-    return Backend(run, against)
+    return Backend(run, against, functools.cache(torch.compiler.disable))
 
 
 def _tensorflow() -> Backend:

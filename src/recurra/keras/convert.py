@@ -16,10 +16,11 @@ Model = TypeVar("Model")
 
 def _replacement(layer: Any) -> tuple[str, Callable[..., Any]] | None:
     """The method of the layer that recurra takes over, and what takes its place."""
+    wrap = backend.outside_compiler if (backend := current()) else lambda function: function
     if layers.is_recurrent(layer):
-        return "inner_loop", layers.inner_loop
+        return "inner_loop", wrap(layers.inner_loop)
     if kind(layer) == "Bidirectional" and all(map(layers.is_recurrent, layers.directions(layer))):
-        return "call", layers.bidirectional_call
+        return "call", wrap(layers.bidirectional_call)
     return None
 
 
