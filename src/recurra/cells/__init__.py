@@ -1,4 +1,9 @@
-"""The cells that come with recurra. Below them: the expression graph, its stages and its derivative."""
+"""The cells that come with recurra. Each can be the `mode` of an `RNNDescriptor`.
+
+>>> import recurra
+>>> recurra.RNNDescriptor(recurra.cells.slstm, 4, 8).state_sizes
+(8, 8, 8, 8)
+"""
 
 from recurra.cells.shipped import (
     augru,

@@ -18,7 +18,15 @@ _REFLECTED = {name: f"__r{method}__" for name, method in _UFUNCS.items()} | {
 
 
 class CellError(TypeError, ValueError):
-    """A mistake in a cell's equations."""
+    """A mistake in a cell's equations. Its message points at the line.
+
+    >>> import recurra
+    >>> try:
+    ...     recurra.cell(gates=1)(lambda wx, rh, state: (wx[1],))
+    ... except CellError as error:
+    ...     print("gates=1" in str(error))
+    True
+    """
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Expression, Term], Expression]:

@@ -44,6 +44,8 @@ def _attended(reset_after: bool) -> Any:
         n = ops.tanh(wx[2] + (r * rh[2] if reset_after else rh.of(2, r * h)))
         return ((1 - z) * n + z * h,)
 
+    form = "PyTorch's GRU" if reset_after else "The original GRU"
+    augru.__doc__ = f"{form}, with the update gate scaled by 1 - `attention`, an input of each step."
     augru.__name__ += "_linear_before_reset" * reset_after
     return cell(gates=3, inputs=["attention"])(augru)
 

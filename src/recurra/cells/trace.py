@@ -70,7 +70,9 @@ def cell(
             index = {node: position for position, node in enumerate(in_order(results))}
             operations = tuple(Operation(n.op, tuple(index[arg] for arg in n.args), n.data) for n in index)
             places = tuple(index[node] for node in results)
-            return Cell(*signature, operations, places, name if name.isidentifier() else "cell", recurrent)
+            made = Cell(*signature, operations, places, name if name.isidentifier() else "cell", recurrent)
+            vars(made)["__doc__"] = function.__doc__
+            return made
         except (TypeError, ValueError, IndexError, AttributeError) as error:
             raise CellError(
                 f"{_place(function, error)}{name}: {error}{_hint(error, signature, recurrent)}"

@@ -15,6 +15,12 @@ from recurra.descriptors import checks
 
 
 class Nonlinearity(StrEnum):
+    """The activation of a "vanilla_rnn" cell: TANH, RELU or LOGISTIC. Its name in lower case serves too.
+
+    >>> CellDescriptor("vanilla_rnn", "relu").activation is Nonlinearity.RELU
+    True
+    """
+
     TANH = "tanh"
     RELU = "relu"
     LOGISTIC = "logistic"
@@ -49,6 +55,11 @@ def _activation(field: str, value: Any) -> tuple[Any, ...]:
 @dataclass(frozen=True)
 class CellDescriptor:
     """A built-in cell.
+
+    It never changes. A bad field raises a ValueError or a TypeError that names it.
+
+    >>> CellDescriptor("vanilla_lstm", peepholes=True).gates_count
+    4
 
     Args:
         kind: "vanilla_rnn", "vanilla_lstm", "vanilla_gru" (resets before the recurrent product) or

@@ -59,6 +59,12 @@ class DropoutDescriptor:
 
     Each use advances `state`; assigning a saved state replays the masks. Without a `seed`, one
     comes from the operating system.
+
+    A rate outside 0 to 1, or a state that no descriptor gave, raises a ValueError.
+
+    >>> descriptor = DropoutDescriptor(0.3, seed=1)
+    >>> descriptor.p, descriptor.state.shape
+    (0.3, (24,))
     """
 
     def __init__(self, p: float = 0.0, seed: int | None = None) -> None:
@@ -83,6 +89,7 @@ class DropoutDescriptor:
             self._p, self._state = rate, np.require(array, requirements=["C", "W"])
 
     def set_no_dropout(self) -> None:
+        """Keep every value from now on."""
         with _lock:
             self._p, self._state = 0.0, np.empty(0, np.uint8)
 

@@ -30,6 +30,12 @@ ALGOS = ("auto", "standard", "persist_static", "persist_dynamic")
 class RNNDescriptor:
     """What a recurrent network computes, without its weights.
 
+    It never changes. A bad field raises a ValueError or a TypeError that names it.
+
+    >>> descriptor = RNNDescriptor("lstm", input_size=3, hidden_size=8, bidirectional=True)
+    >>> descriptor.output_size, descriptor.weight_shapes["weight_ih_l0"]
+    (16, (32, 3))
+
     Args:
         mode: "lstm", "gru" (PyTorch's form), "rnn_tanh", "rnn_relu", a `CellDescriptor`, or a cell
             from `@recurra.cell`.

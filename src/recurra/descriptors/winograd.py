@@ -29,6 +29,12 @@ _UNSHIFTED = 5  # the one position whose inputs are never negative, and so need 
 class WinogradDescriptor:
     """The fields of `mkldnn_wino_desc_t`. "aaOIoi" holds int8, and the other formats float32.
 
+    It never changes. A bad field raises a ValueError or a TypeError that names it.
+
+    >>> descriptor = WinogradDescriptor("aaOio", r=3, alpha=4, ic=16, oc=32, ic_block=16, oc_block=16)
+    >>> descriptor.unpack(descriptor.pack(np.ones((32, 16, 3, 3)))).shape
+    (32, 16, 3, 3)
+
     Args:
         r: the kernel's side, 3.
         alpha: the transformed tile's side: 6 for "OBaaIBOIio", and otherwise 4.

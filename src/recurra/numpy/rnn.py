@@ -234,6 +234,7 @@ class RNN:
         return cls(descriptor, cudnn.read(descriptor, flat))
 
     def to_cudnn(self) -> Array:
+        """The weights as cuDNN's flat buffer, as `from_cudnn` takes it."""
         return cudnn.write(self.descriptor, self.weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -17,7 +17,16 @@ MAX_BATCH = 1 << 31
 
 
 class Stream:
-    """Made by `RNN.stream`. Calls from several threads take turns."""
+    """A network that keeps its state from call to call, for input that arrives step by step.
+
+    `RNN.stream` makes one. Calls from several threads take turns. A wrong shape raises a ValueError, and leaves
+    the state as it was.
+
+    >>> import recurra
+    >>> stream = recurra.RNN(recurra.RNNDescriptor("gru", 3, 8)).stream(batch=2)
+    >>> stream(np.ones((2, 3))).shape, stream.state.shape
+    ((2, 8), (1, 2, 8))
+    """
 
     def __init__(self, stack: Stack, packed: Array, batch: int) -> None:
         d = stack.descriptor

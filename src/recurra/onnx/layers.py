@@ -68,7 +68,13 @@ def load_layers(model: Source) -> dict[str, RNN]:
     A node without a name goes by that of its first output. If the activations of a node's two directions
     differ, the second is a layer of its own, whose name ends in "_reverse". A damaged file is a ValueError.
 
-        y, state = load_layers("model.onnx")["encoder"](x)  # x is [steps, batch, inputs]
+    >>> import onnx.parser
+    >>> model = onnx.parser.parse_model(
+    ...     '''<ir_version: 8, opset_import: ["": 17]> smooth (float[t, 1, 1] x) => (float[t, 1, 1, 1] y)
+    ...     <float[1, 1, 1] W = {1}, float[1, 1, 1] R = {0.5}> { y = RNN<hidden_size = 1>(x, W, R) }'''
+    ... )
+    >>> load_layers(model)["y"](np.ones((10, 1, 1)))[0].shape  # steps, batch, width
+    (10, 1, 1)
     """
     whole, layers = ModelFile(model).with_external_data(), dict[str, RNN]()
     for scope in scopes(whole.graph):

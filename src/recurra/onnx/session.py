@@ -45,6 +45,13 @@ def _check_providers(providers: Sequence[Any] | None) -> None:
 class InferenceSession(TheirSession):  # type: ignore[misc]
     """`onnxruntime.InferenceSession`, whose `run` gives regions of the graph to recurra's kernels.
 
+    >>> import numpy, onnx.parser
+    >>> model = onnx.parser.parse_model(
+    ...     '<ir_version: 8, opset_import: ["": 17]> relu (float[n] x) => (float[n] y) { y = Relu(x) }'
+    ... )
+    >>> InferenceSession(model).run(None, {"x": numpy.float32([-1, 2])})
+    [array([0., 2.], dtype=float32)]
+
     Args:
         path_or_bytes: An ONNX file's path, its bytes, or a `ModelProto`.
         take: "auto" takes a region where that is expected to pay, and "all" every node that has a kernel.
@@ -52,10 +59,6 @@ class InferenceSession(TheirSession):  # type: ignore[misc]
 
     Raises:
         ValueError: The file is cut short or is not ONNX, or its external data lies outside its folder.
-
-    Example:
-        session = InferenceSession("model.onnx")
-        (y,) = session.run(None, {"x": x})
     """
 
     _planner: Planner | None = None

@@ -18,7 +18,17 @@ session_threads = ContextVar("session_threads", default=0)  # a front end's coun
 
 
 def set_num_threads(count: int) -> None:
-    """Use at most `count` threads, and never more than this process has CPUs for."""
+    """Use at most `count` threads, and never more than this process has CPUs for.
+
+    PyTorch's modules follow `torch.set_num_threads` instead. Raises TypeError unless `count` is an integer, and
+    ValueError if it is below 1.
+
+    >>> before = get_num_threads()
+    >>> set_num_threads(1)
+    >>> get_num_threads()
+    1
+    >>> set_num_threads(before)
+    """
     global _requested
     if isinstance(count, bool) or not hasattr(count, "__index__"):
         raise TypeError(f"the thread count is {count!r}; expected an integer")
@@ -28,7 +38,11 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a call will use."""
+    """The most threads that a call will use: by default, as many as this process has CPUs for.
+
+    >>> get_num_threads() >= 1
+    True
+    """
     requested = session_threads.get() or _requested
     return min(requested, available_cpus()) if requested else available_cpus()
 

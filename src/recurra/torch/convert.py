@@ -94,6 +94,10 @@ def freeze(model: Model, *, allow_tf32: bool = False) -> Model:
 
     The model stays in evaluation mode, even after `.train()`, and its parameters stop requiring gradients.
     `allow_tf32` permits faster arithmetic with errors up to 1e-3.
+
+    >>> model = freeze(nn.GRU(4, 8))
+    >>> model.train().training, model.weight_hh_l0.requires_grad
+    (False, False)
     """
     allow_tf32, reason = checks.flag("allow_tf32", allow_tf32), _convert(model)
     _warn("freeze", reason)
@@ -101,7 +105,13 @@ def freeze(model: Model, *, allow_tf32: bool = False) -> Model:
 
 
 def quantize(model: Model) -> Model:
-    """`freeze`, with the recurrent layers' weights packed as int8. The parameters do not change."""
+    """`freeze`, with the recurrent layers' weights packed as int8. The parameters do not change.
+
+    Raises ValueError if a recurrent weight is float64, is not finite, or is not on the CPU.
+
+    >>> quantize(nn.GRU(4, 8))(torch.ones(10, 2, 4))[0].shape
+    torch.Size([10, 2, 8])
+    """
     for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
         is_recurrent = isinstance(module, nn.RNNBase | nn.RNNCellBase | Dispatching)
         for weight in module.parameters() if is_recurrent else ():
@@ -135,7 +145,11 @@ def _freeze(model: Model, allow_tf32: bool, quantized: bool) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """Undo `accelerate`, `freeze` or `quantize`. A layer with options that torch.nn lacks keeps its class."""
+    """Undo `accelerate`, `freeze` or `quantize`. A layer with options that torch.nn lacks keeps its class.
+
+    >>> type(restore(accelerate(nn.GRU(4, 8)))) is nn.GRU
+    True
+    """
     for tensor in (*model.parameters(), *model.buffers()):
         frozen_tensors.pop(tensor, None)
     for module in model.modules():

@@ -208,31 +208,51 @@ class LSTM(_Layers, nn.LSTM):
 
 
 class GRU(_Layers, nn.GRU):
-    """`torch.nn.GRU`, with the keywords of `LSTM` on top, except those of the cell state."""
+    """`torch.nn.GRU`, with the keywords of `LSTM` on top, except those of the cell state.
+
+    >>> GRU(3, 8)(torch.ones(10, 2, 3), lengths=[10, 4])[0].shape
+    torch.Size([10, 2, 8])
+    """
 
     stands_for = nn.GRU
 
 
 class RNN(_Layers, nn.RNN):
-    """`torch.nn.RNN`, with the same keywords on top as `GRU`."""
+    """`torch.nn.RNN`, with the same keywords on top as `GRU`.
+
+    >>> RNN(3, 8, nonlinearity="relu")(torch.ones(10, 2, 3))[0].shape
+    torch.Size([10, 2, 8])
+    """
 
     stands_for = nn.RNN
 
 
 class LSTMCell(_Step, nn.LSTMCell):
-    """`torch.nn.LSTMCell`, with the same keywords on top as `LSTM`."""
+    """`torch.nn.LSTMCell`, with the same keywords on top as `LSTM`.
+
+    >>> LSTMCell(3, 8, peepholes=True)(torch.ones(2, 3))[0].shape
+    torch.Size([2, 8])
+    """
 
     stands_for, _mode = nn.LSTMCell, "LSTM"
 
 
 class GRUCell(_Step, nn.GRUCell):
-    """`torch.nn.GRUCell`, with the same keywords on top as `GRU`."""
+    """`torch.nn.GRUCell`, with the same keywords on top as `GRU`.
+
+    >>> GRUCell(3, 8)(torch.ones(2, 3)).shape
+    torch.Size([2, 8])
+    """
 
     stands_for, _mode = nn.GRUCell, "GRU"
 
 
 class RNNCell(_Step, nn.RNNCell):
-    """`torch.nn.RNNCell`, with the same keywords on top as `GRU`."""
+    """`torch.nn.RNNCell`, with the same keywords on top as `GRU`.
+
+    >>> RNNCell(3, 8)(torch.ones(2, 3)).shape
+    torch.Size([2, 8])
+    """
 
     stands_for = nn.RNNCell
 
