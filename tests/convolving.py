@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import recurra
 from recurra.cpu.conv import plan
-from recurra.cpu.conv.planar import Planar
+from recurra.cpu.conv.direct.planar import Planar
 from recurra.numpy import conv_backward
 from recurra.operators.conv import forward
 

@@ -37,10 +37,7 @@ SMALL_PIECES = {
     "rnn.launch.LONGEST_TASK": 1,
     "rnn.plan._MOST_ROWS": 5,
     "rnn.plan._START": 0,
-    "conv.plan._BLOCK_BYTES": 1,
-    "conv.plan._GRADIENT_ROWS": 5,
-    "conv.plan._NEAR_BYTES": 0,
-    "conv.plan._PLANES_BYTES": 1,
+    "conv.plan.usual_cache": lambda: 4096,
     "conv.plan._WORTH_A_THREAD": 100,
 }
 

@@ -229,3 +229,18 @@ def test_the_weights_gradient_with_x_and_dy_swapped(monkeypatch, layout, side, t
     monkeypatch.setattr(gradient, "_SWAPPING", 0)
     for padding, groups in [(1, 1), (((0, 6), (5, 1)), 2)]:
         check(normal(2, 38, 7, 10), normal(6, 38 // groups, side, side), padding, layout, groups, tile=tile)
+
+
+@pytest.mark.parametrize("inputs, groups, transposed", [(300, 1, False), (64, 2, True), (32, 32, False)])
+def test_products_that_finish_the_image_themselves(inputs, groups, transposed):
+    """Whole panels of outputs, with the channels last."""
+    shape = (inputs, 32, 2, 2) if transposed else (32, inputs // groups, 3, 3)
+    options = {"groups": groups, "stride": 2, "activation": "prelu", "tile": "direct"}
+    x, weight, outputs = normal(2, inputs, 7, 9), normal(*shape, seed=2), 64 if transposed else 32
+    bias, slope = normal(outputs, seed=3), normal(outputs, seed=4)
+    conv = convolving.layer(weight, bias, True, transposed, slope=slope, **options)
+    sums = convolving.exactly(conv.descriptor, *oracle.tensors([x, weight, bias]))
+    residual = normal(*sums.shape, seed=5)
+    expected = functional.prelu(sums + oracle.tensors(residual), oracle.tensors(slope))
+    found = conv(convolving.arranged(x, True), convolving.arranged(residual, True))
+    oracle.assert_close(found, convolving.arranged(expected, True))

@@ -161,13 +161,14 @@ class Problem(NamedTuple):
     x_is_planar: bool  # its last side has unit stride, rather than its channels
     y_is_planar: bool
     is_pointwise: bool  # each cell reads one pixel, which is never padding
+    is_uncropped: bool  # every phase of every cell is an output
 
     @staticmethod
     def of(
         d: ConvDescriptor, x_shape: Sequence[int], planar: tuple[bool, bool], skips_idle_taps: bool = False
     ) -> "Problem":
         axes, counts = [cells_of(Axis(), False, range(1))], [x_shape[0]]
-        is_pointwise = True
+        is_pointwise = is_uncropped = True
         for axis, x_size in zip(d.axes, x_shape[2:], strict=True):
             y_size, taps = axis.output_size(x_size, d.transposed), range(axis.taps)
             if skips_idle_taps and d.padding_mode == "zeros":
@@ -176,7 +177,10 @@ class Problem(NamedTuple):
             counts.append(axes[-1].count(y_size))
             origin, scale, _, *extra = axes[-1].x
             is_pointwise &= origin == 0 and not any(extra) and (counts[-1] - 1) * scale < x_size
-        return Problem(Channels.of(d), tuple(axes), tuple(counts), (1, *d.kernel), *planar, is_pointwise)
+            is_uncropped &= counts[-1] * axes[-1].phases == y_size
+        return Problem(
+            Channels.of(d), tuple(axes), tuple(counts), (1, *d.kernel), *planar, is_pointwise, is_uncropped
+        )
 
     @property
     def phases(self) -> int:

@@ -31,7 +31,7 @@ from recurra.runtime.buffers import Layout
 from recurra.runtime.recording import Routine
 from recurra.runtime.task import Arguments
 
-_SHORT_EXPRESSION = 12  # nodes
+_SHORT_EXPRESSION = 16  # nodes
 _GATHERED = 2  # stands for any stride along the lanes but 0 and 1
 
 
@@ -44,7 +44,16 @@ class Form(NamedTuple):
     arrays: tuple[tuple[str, int], ...]  # the type of each, and its stride along the lanes
     expression: Node
     padding_mode: str | None  # None for a write
+    # For each operand: whether it lies as the image does, or else varies by channel only. None if neither.
+    like_image: tuple[bool | None, ...]
     strip_is_planar: bool = False
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the expression is quick enough to compile for each of many vectors."""
+        return len(in_order([self.expression])) <= _SHORT_EXPRESSION and all(
+            kind != _GATHERED for _, kind in self.arrays
+        )
 
     def names(self) -> list[str]:
         """Of a move's arguments: those that `describe` gives, and then each array's address."""
@@ -64,12 +73,23 @@ def describe(
 ) -> tuple[Form, list[int]]:
     """The form of an image and its operands, and their sizes and strides."""
     shape, planar, arrays = layouts[0].shape, is_planar(layouts[0]), []
+    all_strides = []
     numbers, along = [shape[0], *shape[2:]], -1 if planar else 1
     for layout in layouts:
         strides = [stride * (size > 1) for size, stride in zip(layout.shape, layout.strides, strict=True)]
         arrays.append((layout.dtype, min(strides[along], _GATHERED) if shape[along] > 1 else 1))
         numbers += (strides[1], strides[0], *strides[2:])
-    return Form(len(shape) - 1, sum_type, planar, tuple(arrays), expression, padding_mode), numbers
+        all_strides.append(strides)
+    image, *operands = all_strides
+    like_image = tuple(
+        [
+            None if any(each[:1] + each[2:]) and each != image else any(each[:1] + each[2:])
+            for each in operands
+        ]
+    )
+    return Form(
+        len(shape) - 1, sum_type, planar, tuple(arrays), expression, padding_mode, like_image
+    ), numbers
 
 
 class Image(NamedTuple):
@@ -83,7 +103,7 @@ class Image(NamedTuple):
 
         With the flag it moves nothing, and lists the memory that it would touch in an `Ahead`.
         """
-        compiled = kernel(_move, self.form._replace(strip_is_planar=strip.is_planar))
+        compiled = kernel(_move, self.form._replace(like_image=(), strip_is_planar=strip.is_planar))
         return Routine(compiled, {**_strip_arguments(strip), **self.arguments})
 
 
@@ -204,7 +224,6 @@ class _Move:
             for index, (_, kind) in enumerate(form.arrays):
                 is_one_line &= self.strides(index)[0].equals(length * kind if kind != _GATHERED else -1)
             lines, length = select(is_one_line, 1, lines), select(is_one_line, lines * length, length)
-        is_short = len(in_order([form.expression])) <= _SHORT_EXPRESSION
         return Block(
             lines,
             length,
@@ -212,8 +231,7 @@ class _Move:
             self.arguments.integer("strip.channel") if form.strip_is_planar else pixel_size,
             self.lanes,
             transposes=is_planar != form.strip_is_planar,
-            unrolls=is_short
-            and all(kind != _GATHERED and dtype == form.sum_type for dtype, kind in form.arrays),
+            unrolls=form.is_short and all(dtype == form.sum_type for dtype, _ in form.arrays),
         )
 
     def list(self, place: _Place, pixels: Value) -> None:

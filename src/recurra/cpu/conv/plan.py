@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from recurra.cpu.conv.algorithm import Cost, Setting
-from recurra.cpu.conv.direct import Direct
+from recurra.cpu.conv.direct.algorithm import Direct
+from recurra.cpu.conv.direct.planar import Planar
 from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem
 from recurra.cpu.conv.patches import Blocking
-from recurra.cpu.conv.planar import Planar
 from recurra.cpu.conv.winograd.algorithm import Winograd, tile_sizes
 from recurra.cpu.conv.winograd.scheme import Scheme
 from recurra.cpu.matmul.ahead import PIECE
@@ -183,6 +183,7 @@ def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads:
         least = min(chunks, math.ceil((cost.inputs + cost.outputs) / (4 * LONGEST_TASK)))
         for splits in {least, *(max(least, min(chunks, -(-useful // each))) for each in (1, 2, 4, 8, 16))}:
             each = cost.inputs + cost.outputs * -(-chunks // splits) / chunks
+            each *= 1.3 if c.is_lanewise and splits > 1 else 1  # its neighbours are split by pixels
             turns = -(-c.groups * patches * splits // useful)
             duration = each * (turns - (1 - wholes / patches) * (turns - 0.5))
             # Several shares for each thread let the quicker ones take over.

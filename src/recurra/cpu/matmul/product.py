@@ -5,7 +5,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from recurra.cpu.matmul.ahead import Ahead
 from recurra.cpu.matmul.panels import DEPTH_BLOCK, header_rows
@@ -55,9 +55,17 @@ class Stretch(NamedTuple):
     places: Callable[[Value], tuple[Value, Value]] | None = None  # of step k, in a row and in a panel
 
 
+class Epilogue(NamedTuple):
+    """Where `applies` holds, `finish(row, column, sum)` is stored in place of a whole sum."""
+
+    applies: Value
+    finish: Callable[[Any, int, Value], Value]
+
+
 def product_tile(
     dot: Dot, vectors: int, rows: Sequence[tuple[Pointer, Pointer]], stretch: Stretch, adds: Value | None,
     unroll: int, ahead: Callable[[Value], None] | None, is_lanewise: bool = False,
+    epilogue: Epilogue | None = None,
 ) -> None:  # fmt: skip
     """Multiply `rows`, which are (left, result) pairs. Just before a row of integers lies its scale.
 
@@ -78,8 +86,10 @@ def product_tile(
             return select(integer(stretch.start) > 0, 0, first_sums)
         return headers[index].load(lanes) if starts_with_bias else constant(0, dot.sums, lanes)
 
-    def store(sums: Sums, earlier: Callable[[Pointer, int], Pointer] | None) -> None:
-        for (left, result), totals in zip(rows, sums, strict=True):
+    def store(
+        sums: Sums, earlier: Callable[[Pointer, int], Pointer] | None, last: Epilogue | None = None
+    ) -> None:
+        for row, ((left, result), totals) in enumerate(zip(rows, sums, strict=True)):
             scale = left.cast(F32)[-1] if dot.is_integer else None
             for index, ((panel, column), total) in enumerate(zip(columns, totals, strict=True)):
                 home = result + (panel * width + column)
@@ -88,7 +98,7 @@ def product_tile(
                     total = fma(total, scale, earlier(home, index).load(lanes))
                 elif earlier:  # last, so that a long sum's rounding error grows by pieces
                     total += earlier(home, index).load(lanes)
-                home.store(total)
+                home.store(last.finish(row, column, total) if last else total)
 
     def finish(sums: Sums) -> None:
         if adds is None:
@@ -96,10 +106,12 @@ def product_tile(
         elif headers:
             store(sums, lambda home, index: select_pointer(adds, home, headers[index]))
         else:
-            with when(adds):
-                store(sums, lambda home, _: home)
-            with when(~adds):
-                store(sums, None)
+            for last in [None, epilogue] if epilogue else [None]:
+                is_case = integer(1) > 0 if not epilogue else epilogue.applies if last else ~epilogue.applies
+                with when(is_case & adds):
+                    store(sums, lambda home, _: home, last)
+                with when(is_case & ~adds):
+                    store(sums, None, last)
 
     def left(row: int, k: Value) -> Value:
         start, place = starts[row], places(k)[0]
@@ -111,9 +123,6 @@ def product_tile(
 
     firsts = [*map(initial, range(len(columns)))]
     tile([firsts] * len(rows), stretch.steps, left, right, finish, unroll, ahead, dot.step)
-
-
-_Row: TypeAlias = Callable[[Value, int], tuple[Pointer, Pointer]]  # from a tile's first row, and one in it
 
 
 class _Call:
@@ -131,17 +140,12 @@ class _Call:
             following, size, maximum(self.rows, 1), maximum(self.depth, 1), step_bytes
         )
 
-    def multiply(
-        self, row_at: _Row, most: int, stretch: Stretch, adds: Value, unroll: int, is_lanewise: bool = False
-    ) -> None:
+    def tiles(self, most: int) -> Iterator[tuple[Value, int, Callable[[Value], None] | None]]:
+        """(first row, rows, what to fetch at each step)."""
         for row, size in even_pieces(0, self.rows, most):
             self._ahead.fetch_for(size)
             for height in cases(size, range(1, most + 1)):
-                fetch = self._fetch(row, height) if self.vectors > 1 else None
-                product_tile(
-                    self.dot, self.vectors, [row_at(row, r) for r in range(height)], stretch, adds,
-                    unroll if height >= most - 2 else 1, fetch, is_lanewise,
-                )  # fmt: skip
+                yield row, height, self._fetch(row, height) if self.vectors > 1 else None
 
 
 def strided_product(signature: Signature, dot: Dot, vectors: int, left_stride: int) -> None:
@@ -149,16 +153,15 @@ def strided_product(signature: Signature, dot: Dot, vectors: int, left_stride: i
     call = _Call(signature, dot, vectors)
     result_stride = signature.integer()
 
-    def row_at(first: Value, row: int) -> tuple[Pointer, Pointer]:
-        return call.left + first * left_stride + row * left_stride, call.result + (
-            first + row
-        ) * result_stride
-
     stretch = Stretch([call.panel], call.depth)
     if dot.is_integer:
         stretch = Stretch([call.panel + header_rows(dot) * call.width], call.depth, [call.panel])
     most = tile_rows(target(), vectors, dot.spare_registers(target()))
-    call.multiply(row_at, most, stretch, call.adds, 1 if dot.is_integer else 4)  # unrolled, integers spill
+    for first, height, fetch in call.tiles(most):
+        left, result = call.left + first * left_stride, call.result + first * result_stride
+        rows = [(left + row * left_stride, result + result_stride * row) for row in range(height)]
+        unroll = 4 if height >= most - 2 and not dot.is_integer else 1  # unrolled, integer sums spill
+        product_tile(dot, vectors, rows, stretch, call.adds, unroll, fetch)
 
 
 def indexed_rows(host: Target, vectors: int) -> int:
@@ -166,19 +169,27 @@ def indexed_rows(host: Target, vectors: int) -> int:
     return min(tile_rows(host, vectors), 6 if vectors > 1 else 8)
 
 
-def indexed_product(signature: Signature, dot: Dot, vectors: int, is_lanewise: bool) -> None:
-    """Tables of pairs give the offsets of each row (left, result), and of each step (left, panel)."""
+def indexed_product(
+    signature: Signature, dot: Dot, vectors: int, is_lanewise: bool, epilogue: Epilogue | None = None
+) -> None:
+    """Tables of pairs give the offsets of each row (left, result), and of each step (left, panel).
+
+    An epilogue knows a row by the offset of its result.
+    """
     call = _Call(signature, dot, vectors)
     rows, steps = signature.pointer(I64), signature.pointer(I64)
 
-    def row_at(first: Value, row: int) -> tuple[Pointer, Pointer]:
-        entry = rows + 2 * first + 2 * row
-        return call.left + entry[0], call.result + entry[1]
-
-    def from_step(start: Value) -> Stretch:
+    def multiply(start: Value, entries: Pointer, height: int, fetch: Callable[[Value], None] | None) -> None:
         table, count = steps + 2 * start, minimum(call.depth - start, DEPTH_BLOCK)
-        return Stretch([call.panel], count, places=lambda k: (table[2 * k], table[2 * k + 1]))
+        stretch = Stretch([call.panel], count, places=lambda k: (table[2 * k], table[2 * k + 1]))
+        results = [entries[2 * row + 1] for row in range(height)]
+        own = [(call.left + entries[2 * row], call.result + results[row]) for row in range(height)]
+        last = None
+        if epilogue:
+            is_whole = epilogue.applies & (start + count).equals(call.depth)
+            last = Epilogue(is_whole, lambda row, column, total: epilogue.finish(results[row], column, total))
+        product_tile(dot, vectors, own, stretch, call.adds | (start > 0), 1, fetch, is_lanewise, last)
 
     for start in loop(0, maximum(call.depth, 1), DEPTH_BLOCK):
-        adds = call.adds | (start > 0)
-        call.multiply(row_at, indexed_rows(target(), vectors), from_step(start), adds, 1, is_lanewise)
+        for first, height, fetch in call.tiles(indexed_rows(target(), vectors)):
+            multiply(start, rows + 2 * first, height, fetch)

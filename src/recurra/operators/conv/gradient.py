@@ -9,9 +9,9 @@ import numpy as np
 
 from recurra.cpu.conv import plan
 from recurra.cpu.conv.algorithm import Setting
+from recurra.cpu.conv.direct.planar import Planar
 from recurra.cpu.conv.moves import Image, describe
 from recurra.cpu.conv.patches import walk
-from recurra.cpu.conv.planar import Planar
 from recurra.cpu.conv.sums import Sums
 from recurra.cpu.conv.weights import panel_move
 from recurra.cpu.conv.winograd.algorithm import Winograd

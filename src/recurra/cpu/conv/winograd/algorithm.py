@@ -10,7 +10,7 @@ import numpy as np
 
 from recurra.cpu.conv import algorithm
 from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped, patch_arguments
-from recurra.cpu.conv.direct import Direct, weight_cycles
+from recurra.cpu.conv.direct.algorithm import Direct, weight_cycles
 from recurra.cpu.conv.geometry import Cells, PatchSize, Problem
 from recurra.cpu.conv.moves import Image
 from recurra.cpu.conv.patches import Blocking
@@ -168,7 +168,9 @@ class Winograd(NamedTuple):
             arguments["slabs.address"] = u = recording.scratch(products.u_bytes)
             slabs.transform_all(recording, products, problem, weights, u)
         alone = Blocking(tuple([(side, 1) for side in self.tile]), (), 1, 1, 0)
-        arguments["redo"] = Direct((1,) * len(self.tile)).routine(recording, problem, alone, x, y, weights)
+        arguments["redo"] = Direct((1,) * len(self.tile)).routine(
+            recording, problem, alone, x, y, weights, is_rare=True
+        )
         unevenness = _GRADIENT_UNEVENNESS if self.is_adjoint else _UNEVENNESS
         arguments["unevenness"] = _INTEGER_UNEVENNESS if scheme.dot.is_integer else unevenness
         arguments["product"] = kernel(strided_product, scheme.dot, c.vectors, products.v_row).address

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.cpu.conv.direct import CHUNK
+from recurra.cpu.conv.direct.algorithm import CHUNK
 from recurra.cpu.conv.geometry import Cells, Channels, Footprint
 from recurra.cpu.matmul.panels import header_rows, panel_bytes
 from recurra.descriptors.linear import Program

@@ -13,7 +13,13 @@ import numpy as np
 
 from recurra.cpu.conv import algorithm
 from recurra.cpu.conv.algorithm import Cost, Places, Setting, move_cycles, overlapped, patch_arguments
-from recurra.cpu.conv.direct import inputs_in_a_slab, packed_once, term_tables, terms_in_a_cell, weight_cycles
+from recurra.cpu.conv.direct.algorithm import (
+    inputs_in_a_slab,
+    packed_once,
+    term_tables,
+    terms_in_a_cell,
+    weight_cycles,
+)
 from recurra.cpu.conv.geometry import PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
 from recurra.cpu.conv.patches import Blocking, Work

@@ -1,36 +1,28 @@
-"""Direct convolution:  y[cell, output] = the sum over terms of  x[cell + term] * w[term, output].
-
-A term is one tap of one input channel. With a table of cells and a table of terms, that is a panel
-product. So is the weights' gradient, in which the two tables change places:
-
-    dw[term, output] = the sum over cells of  x[cell + term] * dy[cell, output]
-"""
+"""Direct convolution as the planner sees it: its tables, what it costs, and how it is recorded."""
 
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recurra.cpu.conv import algorithm
 from recurra.cpu.conv.algorithm import Cost, Places, Setting, move_cycles, overlapped, patch_arguments
+from recurra.cpu.conv.direct import kernels
 from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
-from recurra.cpu.conv.patches import Blocking, Work
-from recurra.cpu.conv.sums import Sums, panel_of_sums
-from recurra.cpu.conv.weights import Weights, move_all, packing_cycles, panel_of
+from recurra.cpu.conv.patches import Blocking
+from recurra.cpu.conv.sums import Sums
+from recurra.cpu.conv.weights import Weights, move_all, packing_cycles
 from recurra.cpu.fused import VALUE
 from recurra.cpu.matmul.panels import DEPTH_BLOCK
 from recurra.cpu.matmul.product import indexed_product, indexed_rows
 from recurra.jit import targets
-from recurra.jit.compiler import Signature, kernel
-from recurra.jit.control import Variable, call, loop, when
-from recurra.jit.values import FLOATS, I8, I64, Pointer, Value, minimum, select, select_pointer, target
+from recurra.jit.compiler import kernel
 from recurra.runtime.memory import Array, address, round_up
-from recurra.runtime.recording import Named, Recording, Routine
+from recurra.runtime.recording import Recording, Routine
 
 CHUNK = 64  # outputs that a strip holds, so that an image gets whole cache lines
 _LANEWISE_CHUNK = 256  # with so little arithmetic, long runs of memory matter more
@@ -46,7 +38,8 @@ def inputs_in_a_slab(c: Channels) -> int:
 def term_tables(
     c: Channels, axes: tuple[Cells, ...], kernel_sides: tuple[int, ...], x: Strip, y: Strip
 ) -> tuple[Array, Array]:
-    """For each phase: its first term, its terms for each channel, and its offset in y. Then the terms.
+    """For each phase: its first term, its terms for each channel, its offset in y's strip, and its number
+    along each axis. Then the terms.
 
     A term is its offsets in x and in a panel. A channel's taps come together, so that where they cancel,
     no large partial sum is rounded.
@@ -60,7 +53,7 @@ def term_tables(
             pixels, taps = np.add.outer(pixels, x.pixel(axis, rows, points)), np.add.outer(taps * side, own)
             home += y.pixel(axis, 0, phase[axis])
         tables.append(channels + np.stack([pixels.ravel() * x.pixel_size, taps.ravel() * c.width], 1))
-        phases.append((first, pixels.size, home * y.pixel_size))
+        phases.append((first, pixels.size, home * y.pixel_size, *phase))
         first += len(channels) * pixels.size
     return np.array(phases, np.int64), np.concatenate([table.reshape(-1, 2) for table in tables])
 
@@ -119,11 +112,14 @@ class Direct(NamedTuple):
         reading = move_cycles(x, patch, self._held_inputs(problem), c.lanes, planar)
         chunks = c.outputs / self.chunk(problem)
         writing = move_cycles(y, patch, self.chunk(problem), c.lanes, (problem.y_is_planar, False)) * chunks
+        writing *= (
+            0.3 if self._fills_vectors(problem) and not setting.is_gradient else 1
+        )  # beside the products
         slabs = -(-c.inputs // inputs_in_a_slab(c)) * problem.phases
         rows, depth = (terms, cells) if setting.is_gradient else (cells, terms + 3 * slabs)
         tiles = -(-rows // indexed_rows(targets.current(), c.vectors))
         # A step is bound by its multiplications, by its loads, or by a multiplication's latency.
-        step = max(rows * c.vectors, rows + tiles * (c.vectors + 2), 8 * tiles) / algorithm.FMAS_PER_CYCLE
+        step = max(rows * c.vectors, rows + tiles * (c.vectors + 3), 8 * tiles) / algorithm.FMAS_PER_CYCLE
         products = c.panels * (step * (depth + 3) + slabs * (60 + 15 * tiles))
         weights = weight_cycles(c, c.panels * terms * c.width * c.itemsize, patches, setting)
         outputs = overlapped(products, weights) + writing
@@ -147,29 +143,44 @@ class Direct(NamedTuple):
         arguments |= {"phases": address(phases), "phase_count": len(phases), "terms": address(terms)}
         return Places(x, y, sizes, arguments, [phases, terms])
 
+    def _fills_vectors(self, problem: Problem) -> bool:
+        c = problem.channels
+        return problem.is_uncropped and not problem.y_is_planar and c.outputs % c.width == 0
+
     def _arguments(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, staging: int
-    ) -> Named:
+    ) -> dict[str, Any]:
         c, places = problem.channels, self._places(problem.of_any_size, blocking.patch)
         arguments = patch_arguments(recording, problem, blocking, places, x, y, staging=staging)
-        arguments["product"] = kernel(indexed_product, c.dot, c.vectors, c.is_lanewise).address
-        # Where each cell reads one pixel as it lies, the image is as good as a strip.
         is_plain = x.form.expression == VALUE.node and x.form.arrays[0][0] == c.dtype
-        in_place = is_plain and problem.is_pointwise and not (problem.x_is_planar or c.is_lanewise)
-        arguments |= {"image": x.arguments["array.0"], "in_place": int(in_place)}
-        for axis, cells in enumerate(problem.axes):
-            arguments |= {f"image.{axis}": x.arguments[f"stride.0.{axis}"], f"scale.{axis}": cells.x.scale}
+        is_strip = is_plain and problem.is_pointwise and not (problem.x_is_planar or c.is_lanewise)
+        arguments["reads_image"] = int(is_strip)
+        for name, image in (("x", x), ("y", y)):
+            arguments[f"{name}.image"] = image.arguments["array.0"]
+            for axis, cells in enumerate(problem.axes):
+                arguments[f"{name}.stride.{axis}"] = image.arguments[f"stride.0.{axis}"]
+                arguments[f"{name}.scale.{axis}"] = getattr(cells, name).scale
         return arguments
 
     def routine(
-        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
-    ) -> Routine:
-        c = problem.channels
-        arguments = self._arguments(
-            recording, problem, blocking, x, y, weights.staging_bytes(c, inputs_in_a_slab(c))
-        )
-        compiled = kernel(_forward, len(problem.axes), c.itemsize, c.vectors, c.is_lanewise)
-        return Routine(compiled, {**arguments, **weights.arguments(c)})
+        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image,
+        weights: Weights, is_rare: bool = False,
+    ) -> Routine:  # fmt: skip
+        """One that `is_rare` makes do with kernels that other layers share."""
+        c, form = problem.channels, y.form
+        staging = weights.staging_bytes(c, inputs_in_a_slab(c))
+        arguments = self._arguments(recording, problem, blocking, x, y, staging)
+        is_simple = form.arrays[0][0] == c.dtype and form.is_short and None not in form.like_image
+        writes_image = is_simple and self._fills_vectors(problem) and not is_rare
+        if writes_image:
+            product = kernel(
+                kernels.finishing_product, c.dot, c.vectors, c.is_lanewise, form._replace(axes=0)
+            )
+            arguments["product"] = Routine(product, y.arguments)
+        else:
+            arguments["product"] = kernel(indexed_product, c.dot, c.vectors, c.is_lanewise).address
+        kind = kernels.Kind(len(problem.axes), c.itemsize, c.vectors, c.is_lanewise, writes_image)
+        return Routine(kernel(kernels.forward, kind), {**arguments, **weights.arguments(c)})
 
     def forward(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
@@ -181,102 +192,6 @@ class Direct(NamedTuple):
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, dy: Image, sums: Sums
     ) -> Routine:
         c, arguments = problem.channels, self._arguments(recording, problem, blocking, x, dy, 0)
-        compiled = kernel(_gradient, len(problem.axes), c.itemsize, c.vectors, c.is_lanewise)
-        return Routine(compiled, {**arguments, **sums.arguments()})
-
-
-class _Direct:
-    def __init__(
-        self, signature: Signature, axes: int, itemsize: int, vectors: int, is_lanewise: bool
-    ) -> None:
-        self.work = work = Work(signature, axes)
-        self.element, self.width = FLOATS[itemsize], target().lanes(itemsize) * vectors
-        self.is_lanewise, self.y = is_lanewise, work.local("y", self.element)
-        self.cells, count, in_place = work.local("cells", I64), Variable(0), work.integer("in_place") > 0
-        strides = [work.integer(f"image.{axis}") * work.integer(f"scale.{axis}") for axis in range(axes)]
-        for cell in work.patch.tiles([1] * axes):
-            in_image = sum(map(operator.mul, cell.cells, strides), work.group * work.inputs)
-            self.cells[2 * count.get()], self.cells[2 * count.get() + 1] = (
-                select(in_place, in_image, cell.x),
-                cell.y,
-            )
-            count.add(1)
-        self.count, strip = count.get(), work.local("x", self.element)
-        self.x = select_pointer(in_place, work.arguments.pointer("image", self.element), strip)
-        if not is_lanewise:
-            with when(~in_place):
-                work.move("move_x", strip, 0, work.inputs, work.inputs)
-
-    def chunks(self) -> Iterator[tuple[Value, Value]]:
-        for first, count in self.work.chunks():
-            if self.is_lanewise:
-                self.work.move("move_x", self.x, first, count, self.work.outputs)
-            yield first, count
-
-    def slabs(self, column: Value) -> Iterator[tuple[Value, Value, Pointer]]:
-        """(first input, inputs, where they start in x) for the panel at `column` of a chunk."""
-        work, slab = self.work, self.work.integer("slab")
-        for first in loop(0, work.inputs, slab):
-            start = self.x + (column if self.is_lanewise else first * work.integer("x.channel"))
-            yield first, minimum(work.inputs - first, slab), start
-
-    def phases(self, inputs: Value, column: Value) -> Iterator[tuple[Pointer, Value, Pointer]]:
-        """(terms, how many, where the phase starts in y)."""
-        arguments = self.work.arguments
-        for index in loop(arguments.integer("phase_count")):
-            phase = arguments.pointer("phases", I64) + 3 * index
-            yield (
-                arguments.pointer("terms", I64) + 2 * phase[0],
-                phase[1] * inputs,
-                self.y + (phase[2] + column),
-            )
-
-
-def _forward(signature: Signature, axes: int, itemsize: int, vectors: int, is_lanewise: bool) -> None:
-    direct = _Direct(signature, axes, itemsize, vectors, is_lanewise)
-    work, width = direct.work, direct.width
-    product, staging = work.arguments.pointer("product", I8), work.local("staging", direct.element)
-    slabs = (work.inputs + work.integer("slab") - 1) // work.integer("slab")
-    ahead = work.look_ahead(
-        direct.count * work.panels(width) * slabs * work.integer("phase_count"), is_lanewise
-    )
-    for first, count in direct.chunks():
-        for column in loop(0, count, width):
-            for channel, inputs, x in direct.slabs(column):
-                w = panel_of(work.arguments, staging, width, work.group, first + column, (channel, inputs))
-                size = inputs * work.integer("input_size")
-                following = w + size, size * itemsize * (1 - work.integer("is_live"))
-                for terms, depth, y in direct.phases(inputs, column):
-                    call(
-                        product, direct.count, depth, channel, x, w, y, *following, ahead, direct.cells, terms
-                    )
-        work.move("move_y", direct.y, first, count, work.outputs)
-
-
-def _gradient(signature: Signature, axes: int, itemsize: int, vectors: int, is_lanewise: bool) -> None:
-    direct = _Direct(signature, axes, itemsize, vectors, is_lanewise)
-    work, product = direct.work, direct.work.arguments.pointer("product", I8)
-    ahead = work.look_ahead(
-        work.panels(direct.width) * (work.integer("panel_size") // direct.width), is_lanewise, True
-    )
-    for first, count in direct.chunks():
-        work.move("move_y", direct.y, first, count, work.outputs)
-        for column in loop(0, count, direct.width):
-            with panel_of_sums(work, direct.element, direct.width, first + column) as sums:
-                for channel, inputs, x in direct.slabs(column):
-                    dw = sums + channel * work.integer("input_size")
-                    for terms, rows, dy in direct.phases(inputs, column):
-                        call(
-                            product,
-                            rows,
-                            direct.count,
-                            work.done,
-                            x,
-                            dy,
-                            dw,
-                            dw,
-                            0,
-                            ahead,
-                            terms,
-                            direct.cells,
-                        )
+        arguments["product"] = kernel(indexed_product, c.dot, c.vectors, c.is_lanewise).address
+        kind = kernels.Kind(len(problem.axes), c.itemsize, c.vectors, c.is_lanewise)
+        return Routine(kernel(kernels.gradient, kind), {**arguments, **sums.arguments()})

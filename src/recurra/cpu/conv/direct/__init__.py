@@ -1,0 +1,1 @@
+"""Direct convolution: each output is a sum over its taps."""
