@@ -1,6 +1,6 @@
 """Geometries and algorithms drawn at random, against PyTorch in float64, under guard pages.
 
-RECURRA_DRAWS sets how many are drawn.
+RECURRA_TEST_SCALE multiplies their number.
 """
 
 import os
@@ -40,7 +40,7 @@ def drawn(draw):
     return normal(draw.choice([1, 3]), groups * inputs, *sizes), weight, options
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RECURRA_DRAWS", "40"))))
+@pytest.mark.parametrize("seed", range(40 * int(os.environ.get("RECURRA_TEST_SCALE", "1"))))
 def test_any_geometry_by_any_algorithm(monkeypatch, threads, seed):
     draw = random.Random(seed)
     x, weight, options = drawn(draw)
