@@ -128,7 +128,7 @@ class Winograd(NamedTuple):
         inputs += tiles * (c.input_vectors * p.piece_count * for_inputs + 2 * math.prod(scheme.window) + 50)
         steps, vectors = p.depth + 2.0 * p.slabs, c.panels * c.vectors * p.phases
         if scheme.dot.is_integer:
-            inputs += tiles * positions * (3 * c.input_vectors + 12 * p.slabs)
+            inputs += tiles * positions * (4.5 * c.input_vectors + 12 * p.slabs)
             steps = 1.1 * scheme.dot.steps(p.depth) * (1 + scheme.dot.spare_registers(targets.current()) / 2)
             steps += 8 * p.slabs
         rows = max(tiles, 8 / c.vectors) * (1.25 if c.vectors == 1 else 1)
