@@ -14,8 +14,8 @@ PAGE = Path(__file__).with_suffix(".md")
 MODULES = ("recurra", "recurra.torch", "recurra.onnx", "recurra.keras", "recurra.jax")
 HEADER = """# Reference
 
-Every public name, with its arguments, its errors and an example. The examples assume that the module's names have
-been imported. `make reference` writes this page from the docstrings, so edit those.
+Every public name, with its arguments, its errors and an example. The examples assume that the module's names
+have been imported. `make reference` writes this page from the docstrings, so edit those.
 """
 # Methods that the front ends call on one another.
 INTERNAL = {

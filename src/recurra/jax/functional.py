@@ -106,7 +106,7 @@ def _states(name: str, value: Any) -> dict[str, Any]:
 
 
 def _host(name: str, value: Any) -> Any:
-    return jnp.asarray(value) if isinstance(value, list | tuple) else checks.real_array(name, value)
+    return jnp.asarray(value if isinstance(value, list | tuple) else checks.real_array(name, value))
 
 
 def _in_its_type(stack: Stack, name: str, array: jax.Array) -> jax.Array:

@@ -19,8 +19,8 @@ MAX_BATCH = 1 << 31
 class Stream:
     """A network that keeps its state from call to call, for input that arrives step by step.
 
-    `RNN.stream` makes one. Calls from several threads take turns. A wrong shape raises a ValueError, and leaves
-    the state as it was.
+    `RNN.stream` makes one. Calls from several threads take turns. A wrong shape raises a ValueError, and
+    leaves the state as it was.
 
     >>> import recurra
     >>> stream = recurra.RNN(recurra.RNNDescriptor("gru", 3, 8)).stream(batch=2)

@@ -20,8 +20,8 @@ session_threads = ContextVar("session_threads", default=0)  # a front end's coun
 def set_num_threads(count: int) -> None:
     """Use at most `count` threads, and never more than this process has CPUs for.
 
-    PyTorch's modules follow `torch.set_num_threads` instead. Raises TypeError unless `count` is an integer, and
-    ValueError if it is below 1.
+    PyTorch's modules follow `torch.set_num_threads` instead. Raises TypeError unless `count` is an integer,
+    and ValueError if it is below 1.
 
     >>> before = get_num_threads()
     >>> set_num_threads(1)
