@@ -14,6 +14,7 @@ from recurra.cpu.conv import plan as conv_plan
 from recurra.cpu.rnn.stack import _stacks
 from recurra.jit import targets
 from recurra.numpy import call, conv_backward, dropout
+from recurra.operators import small
 from recurra.operators.conv import forward as conv_forward
 from recurra.operators.rnn.prepared import _prepare
 from recurra.runtime import machine
@@ -35,6 +36,7 @@ def kernel_cache(tmp_path_factory):
 
 def _forget_jobs():
     for cache in (
+        small._part,
         _stacks,
         _prepare,
         stack_of,

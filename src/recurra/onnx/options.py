@@ -1,6 +1,6 @@
 """Starting ONNX Runtime's sessions for parts of a model, under the user's options for all of it."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -11,8 +11,12 @@ from onnxruntime.capi import _pybind_state as native
 
 from recurra.onnx.model import PLAIN_ELEMENTS, Model, scopes, untyped
 
+# What a session is for: the whole model, turns between our regions, or learning a model's types or shapes
+Purpose = Literal["whole", "part", "types", "shapes"]
+
 CPU = "CPUExecutionProvider"
 _BUILT_IN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
+_OPSET = helper.make_opsetid("", 13)
 _SILENT = 4  # a level of logging; errors still come as exceptions
 
 
@@ -48,17 +52,18 @@ class Options:
         """As they were when the user made the session, apart from libraries of custom operators."""
         return self._holder.session_options
 
-    def start(self, model: onnx.ModelProto, purpose: str) -> Any:
-        """A session for the "whole" model, a "part" that takes turns with our kernels, or a "look"."""
+    def start(self, model: onnx.ModelProto, purpose: Purpose) -> Any:
         options = self.copy()
         if _has_custom_operators(model):
             options = self._given
-        elif purpose == "look":
+        elif purpose in ("types", "shapes"):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # it runs Shape nodes first
-            options.intra_op_num_threads, options.log_severity_level = 1, _SILENT
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+            options.enable_cpu_mem_arena, options.enable_mem_pattern = True, False
+            options.log_severity_level = _SILENT
+            if purpose == "types":
+                options.intra_op_num_threads = 1
         elif purpose == "part":
             options.log_severity_level = _SILENT
             if not entry(options, "session.force_spinning_stop"):
@@ -90,9 +95,6 @@ class Options:
         empty = [name for name in names if name not in model.external]
         probe.graph.initializer.extend(helper.make_tensor(name, elements[name], [0], []) for name in empty)
         if names:
-            for name, value in zip(names, self.start(probe, "look").run(names, {}), strict=True):
+            for name, value in zip(names, self.start(probe, "types").run(names, {}), strict=True):
                 if value.size:
                     model.store(name, numpy_helper.from_array(np.asarray(value)))
-
-
-_OPSET = helper.make_opsetid("", 13)

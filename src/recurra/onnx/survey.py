@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from recurra.onnx import lowering, repairs
 from recurra.onnx.layers import GATES
 from recurra.onnx.model import ELEMENTS, LONGEST_SETTING, PLAIN_ELEMENTS, Model, Node, untyped
-from recurra.onnx.options import Options
+from recurra.onnx.options import Options, Purpose
 from recurra.runtime.memory import Array
 
 _LONGEST_SWITCH = 8  # elements of an integer input whose value may steer the graph, such as a sample rate
@@ -47,7 +47,7 @@ class Survey:
         }
         inner = [name for node in model.nodes for name in node.writes if name not in model.outputs]
         self.session = self._start(
-            (node.proto for node in model.nodes), [*model.declared_outputs, *untyped(inner)]
+            (node.proto for node in model.nodes), [*model.declared_outputs, *untyped(inner)], "types"
         )
         found = [*self.session.get_inputs(), *self.session.get_outputs()]
         self.elements = {v.name: ELEMENTS[v.type] for v in found if ELEMENTS.get(v.type) in PLAIN_ELEMENTS}
@@ -81,14 +81,16 @@ class Survey:
                 sizes.update(name for name in node.writes if name not in model.constants)
         return sizes
 
-    def _start(self, nodes: Iterable[onnx.NodeProto], outputs: list[onnx.ValueInfoProto]) -> Any:
+    def _start(
+        self, nodes: Iterable[onnx.NodeProto], outputs: list[onnx.ValueInfoProto], purpose: Purpose
+    ) -> Any:
         model = self.model
         weights = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in self._weights.items()
         ]
         constants = [name for name in model.used if name not in self._weights]
-        return self._options.start(model.part(nodes, [*model.inputs, *weights], outputs, constants), "look")
+        return self._options.start(model.part(nodes, [*model.inputs, *weights], outputs, constants), purpose)
 
     @functools.cached_property
     def _measuring(self) -> tuple[Any, list[str], list[str]]:
@@ -113,7 +115,7 @@ class Survey:
             (fetched if is_setting else measured).append(name)
         nodes += [helper.make_node("Shape", [name], [f"{name}/recurra/shape"]) for name in measured]
         outputs = untyped([*(f"{name}/recurra/shape" for name in measured), *fetched] or model.outputs)
-        return self._start(nodes, outputs), measured, fetched
+        return self._start(nodes, outputs, "shapes"), measured, fetched
 
     def is_quantised(self, node: Node) -> bool:
         """ONNX Runtime makes one integer kernel of such a node and its neighbours."""
@@ -130,8 +132,8 @@ class Survey:
         self.__dict__.pop("_measuring", None)  # it is large, and seldom needed again
         values = dict(zip(fetched, results[len(measured) :], strict=False))
         for name in self.model.constants.intersection(values):
-            self._constants.setdefault(name, values.pop(name)).flags.writeable = False
-        values |= feeds
+            self._constants.setdefault(name, values.pop(name).copy()).flags.writeable = False
+        values = {name: value.copy() for name, value in values.items()} | dict(feeds)  # to let its arena go
         shapes = {name: tuple(shape.tolist()) for name, shape in zip(measured, results, strict=False)}
         shapes |= {name: value.shape for name, value in values.items()}
         return Seen(shapes, {n: v for n, v in values.items() if v.size <= LONGEST_SETTING or n in feeds})

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ BAD_INDEX = kernels.BAD_INDEX
 COPY = operand(0).node
 MOST_UNROLLED_TAPS = 16  # a larger window is resampled one axis at a time
 
-_BLOCK_ALONG, _BLOCK_ACROSS = 2048, 32  # the numbers in one partial total, which also bounds rounding
+_BLOCK_ALONG, _BLOCK_ACROSS = 2048, 128  # the numbers in one partial total, which also bounds rounding
 _CYCLES_AN_ARRAY = 0.25  # for each number
 # For each number, by operation
 _CYCLES = {"power": 40, "divide": 0.5, "sqrt": 0.7, "constant": 0, "operand": 0}
@@ -46,10 +46,31 @@ def _axes(shape: Sequence[int], layouts: Sequence[Layout]) -> list[walk.Axis]:
     return list(zip(shape, *columns, strict=True))
 
 
+@functools.lru_cache(2048)
+def _part(
+    emit: Callable[..., None], node: Node, layouts: tuple[Layout, ...], threads: int, *settings: Any
+) -> Recording:
+    """Its slots are y and the operands. A graph has many steps that differ in nothing else."""
+    part = Recording(threads)
+    y, *operands = (Buffer(part.slot(f"array{number}"), layout) for number, layout in enumerate(layouts))
+    emit(part, y, Fused(node, tuple(operands)), *settings)
+    return part
+
+
+def _include(
+    recording: Recording, emit: Callable[..., None], y: Buffer, formula: Fused, *settings: Any
+) -> None:
+    if all(y.layout.shape):
+        addresses, layouts = zip(y, *formula.operands, strict=True)
+        recording.include(_part(emit, formula.node, layouts, recording.threads, *settings), addresses)
+
+
 def elementwise(recording: Recording, y: Buffer, formula: Fused) -> None:
     """y = the formula, which is of its operands alone."""
-    if not all(y.layout.shape):
-        return
+    _include(recording, _elementwise, y, formula)
+
+
+def _elementwise(recording: Recording, y: Buffer, formula: Fused) -> None:
     addresses, layouts = zip(y, *formula.operands, strict=True)
     axes = walk.with_long_axis_last(walk.merged(_axes(y.layout.shape, layouts)), len(layouts))
     dtypes = tuple([each.dtype for each in layouts])
@@ -79,8 +100,10 @@ def _turned_axis(axes: list[walk.Axis], lanes: int) -> int | None:
 
 def reduce(recording: Recording, kind: str, y: Buffer, shape: tuple[int, ...], formula: Fused) -> None:
     """y = the "sum", "mean", "max" or "min" of a formula of `shape`, over the axes where y has size 1."""
-    if not all(y.layout.shape):
-        return
+    _include(recording, _reduction, y, formula, kind, shape)
+
+
+def _reduction(recording: Recording, y: Buffer, formula: Fused, kind: str, shape: tuple[int, ...]) -> None:
     if not all(shape):
         raise ValueError(f"a {kind} is over shape {shape}; expected at least one number")
     axes = _axes(shape, [y.layout, *[each.layout for each in formula.operands]])
@@ -89,10 +112,10 @@ def reduce(recording: Recording, kind: str, y: Buffer, shape: tuple[int, ...], f
     reduced = walk.merged([axis for axis, goes in zip(axes, is_reduced, strict=True) if goes], leader=1)
     divisor = math.prod([axis[0] for axis in reduced]) if kind == "mean" else 1
     reduced = reduced or [(1, *[0] * (1 + len(formula.operands)))]
-    _reduce(recording, "sum" if kind == "mean" else kind, y, kept, reduced, formula, divisor)
+    _total_blocks(recording, "sum" if kind == "mean" else kind, y, kept, reduced, formula, divisor)
 
 
-def _reduce(
+def _total_blocks(
     recording: Recording,
     kind: str,
     y: Buffer,
@@ -129,7 +152,7 @@ def _reduce(
     if is_partial:
         left = [(parts, 0, part_stride), *[(axis[0], 0, axis[1]) for axis in others[: len(later)]]]
         kept = [(*axis[:2], new[1]) for axis, new in zip(kept, others[len(later) :], strict=True)]
-        _reduce(recording, kind, y, kept, walk.merged(left, leader=1), Fused(COPY, (result,)), divisor)
+        _total_blocks(recording, kind, y, kept, walk.merged(left, leader=1), Fused(COPY, (result,)), divisor)
 
 
 class Taps(NamedTuple):
