@@ -206,12 +206,3 @@ def test_an_index_out_of_range_gets_onnx_runtimes_error(guard_pages):
     with pytest.raises(Exception, match="out of data bounds"):
         session.run(None, {"ids": np.arange(20)})
     assert session.run(None, feeds)[0].shape == (20, 7) and session.nodes_taken == ("z",)
-
-
-@pytest.mark.parametrize("inputs, onesided", [("x step window", 1), ("x step - length", 0)])
-def test_a_short_time_transform_is_a_convolution(inputs, onesided):
-    feeds, constants = {"x": normal(2, 90, 1)}, {"step": 5, "window": normal(20), "length": 16}
-    assert (
-        turns(check(model([node("STFT", inputs, "z", onesided=onesided)], feeds, constants, "z"), feeds))
-        == "R"
-    )

@@ -18,7 +18,7 @@ from recurra.onnx.model import Node
 
 OPERATORS = sorted(name for name in lowering.OPERATORS if "." not in name)
 MODULES = {name.replace("_", ""): name for _, name, _ in pkgutil.iter_modules(cases.__path__)}
-NEVER_TAKEN = {"MatMul", "STFT"}  # in these cases their weights are inputs
+NEVER_TAKEN = {"MatMul"}  # in these cases its second operand is an input
 
 
 @functools.cache

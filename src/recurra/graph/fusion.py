@@ -118,10 +118,9 @@ def _accepts(reader: Operation, operation: Elementwise) -> bool:
     )
 
 
-def fuse(outputs: list[Tensor]) -> list[Operation]:
-    """The operations that remain, in an order in which they can run. It changes them in place."""
+def fuse(outputs: list[Tensor]) -> None:
+    """Change the operations that make the outputs, in place."""
     fusion = _Fusion(outputs)
     fusion.join_chains()
     fusion.absorb_into_convolutions()
     fusion.absorb_into_readers()
-    return operations(outputs)

@@ -12,6 +12,7 @@ import numpy as np
 from recurra.graph import steps
 from recurra.graph.fusion import fuse
 from recurra.graph.placement import Placement
+from recurra.graph.schedule import schedule
 from recurra.graph.sizes import Dim, Shape, Symbol, Tape
 from recurra.graph.tensors import Input, Tensor
 from recurra.graph.views import Memory, View, dense_strides
@@ -44,7 +45,8 @@ class Builder:
             View(Memory("output", number), 0, y.shape, tuple(own or dense_strides(y.shape)), y.dtype)
             for number, (y, own) in enumerate(zip(outputs, strides or [None] * len(outputs), strict=True))
         ]
-        placement = Placement(fuse(list(outputs)), self._inputs, list(zip(outputs, views, strict=True)))
+        fuse(list(outputs))
+        placement = Placement(schedule(list(outputs)), self._inputs, list(zip(outputs, views, strict=True)))
         return Program(self._tape, placement, views, self._packed)
 
 

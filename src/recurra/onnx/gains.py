@@ -30,7 +30,6 @@ _THEIR_NUMBERS = {
 _FUSED_IN_IMAGES = ("Add", "BatchNormalization", "Clip", "Relu")  # by ONNX Runtime too
 _THEIR_STEP, _THEIR_UNIT = 1_000, 10  # in a recurrent node, beyond ours: for each step, and each unit in it
 _THEIR_RECURRENT_WEIGHT = 0.05  # the same, for each weight that a step reads
-_THEIR_FREQUENCY = 300  # in each frame of an STFT node
 _ARRAY = 5_000  # to hand one over
 _TURN = 100_000  # to wake the other side's threads, and then ours
 _LAYER_PREPARED, _NODE_PREPARED = 300_000, 30_000  # for a new length
@@ -73,17 +72,10 @@ def _of_recurrence(node: Node, shape: Shapes) -> float:
     )
 
 
-def _of_transform(node: Node, shape: Shapes) -> float:
-    batch, frames, bins, _ = shape(node.writes[0])
-    basis = ConvDescriptor.of((2 * bins, 2 * bins, 1), "float32")
-    return _THEIR_FREQUENCY * batch * frames * bins - cycles(basis, (batch, 2 * bins, frames))
-
-
 _ESTIMATES = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _of_convolution),
     **dict.fromkeys(lowering.PRODUCTS, _of_product),
     **dict.fromkeys(GATES, _of_recurrence),
-    "STFT": _of_transform,
 }
 
 

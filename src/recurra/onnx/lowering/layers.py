@@ -13,9 +13,7 @@ from recurra.graph import Dim, Tensor, Unsupported
 from recurra.onnx import layers
 from recurra.onnx.lowering import windows
 from recurra.onnx.lowering.calls import Call, Lowering
-from recurra.runtime.memory import Array
 
-_LONGEST_FRAME = 512  # of an STFT node; beyond it, a fast transform wins
 _RECURRENT_ATTRIBUTES = (
     "activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget",
     "linear_before_reset",
@@ -80,29 +78,6 @@ def _matmul(call: Call) -> Tensor:
     return _product(call, call.tensor(0), is_transposed=False)
 
 
-def _fourier_basis(window: Array, bins: int) -> Array:
-    """[2 * bins, 1, length]: each bin's real part, and then its imaginary part."""
-    spectra = np.fft.fft(np.diag(window.astype(np.float64)))[:, :bins].T
-    return np.stack([spectra.real, spectra.imag], 1).reshape(2 * bins, 1, -1).astype(window.dtype)
-
-
-def _short_time_transform(call: Call) -> Tensor:
-    """For short frames of a real signal, as a strided convolution."""
-    x, (step,) = call.tensor(0), call.settings(1)
-    if not all(map(call.is_constant, filter(call.has, (2, 3)))):
-        raise Unsupported("its window is not constant")
-    (length,) = call.shape(2) if call.has(2) else call.settings(3)
-    if length > _LONGEST_FRAME or x.shape[2:] not in ((), (1,)) or call.settings(3) not in (None, [length]):
-        raise Unsupported(f"its signal is complex, or its frames are longer than {_LONGEST_FRAME}")
-    bins = length // 2 + 1 if call.attribute("onesided", 1) else length
-    basis = call.once(
-        [], lambda: _fourier_basis(call.array(2) if call.has(2) else np.ones(length, x.dtype), bins)
-    )
-    descriptor = ConvDescriptor.of(basis.shape, x.dtype, step)
-    y = graph.convolve(graph.permute(x, (0, None, 1)), descriptor, graph.constant(basis))
-    return graph.reshape(graph.permute(y, (0, 2, 1)), (y.shape[0], y.shape[2], bins, 2))
-
-
 def _zero_then_ones(steps: int) -> Any:
     return np.minimum(np.arange(steps + 1), 1)
 
@@ -145,7 +120,6 @@ def _recurrent(call: Call) -> list[Tensor]:
 LAYERS: dict[str, Lowering] = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
-    "STFT": _short_time_transform,
     **dict.fromkeys(layers.GATES, _recurrent),
 }
 PRODUCTS: dict[str, Lowering] = {"Gemm": _gemm, "MatMul": _matmul}
