@@ -15,6 +15,7 @@ from recurra.jit.values import (
     I32,
     Index,
     Pointer,
+    Type,
     Value,
     constant,
     fma,
@@ -182,6 +183,14 @@ class Weights(NamedTuple):
         return min(inputs, c.inputs) * c.taps * c.width * c.itemsize * bool(self.pack)
 
 
+def packed_at(
+    arguments: Arguments, element: Type, width: int, group: Value, output: Value, first: Index
+) -> Pointer:
+    """The packed weights of the panel at `output`, from its input `first`."""
+    panel = (group * arguments.integer("panels") + output // width) * arguments.integer("panel_size")
+    return arguments.pointer("packed", element) + panel + arguments.integer("input_size") * first
+
+
 def panel_of(
     arguments: Arguments,
     staging: Pointer,
@@ -194,8 +203,6 @@ def panel_of(
     is_live = arguments.integer("is_live") > 0
     with when(is_live):
         arguments.call("pack", staging, group, output, *inputs)
-    panel = (group * arguments.integer("panels") + output // width) * arguments.integer("panel_size")
-    packed = (
-        arguments.pointer("packed", staging.element) + panel + arguments.integer("input_size") * inputs[0]
+    return select_pointer(
+        is_live, staging, packed_at(arguments, staging.element, width, group, output, inputs[0])
     )
-    return select_pointer(is_live, staging, packed)

@@ -35,7 +35,7 @@ _UNEVENNESS, _GRADIENT_UNEVENNESS, _INTEGER_UNEVENNESS = 10, 16, 7
 BALANCE_ROW = 16  # each group's factors are padded to a multiple of this, the widest vector
 _MOST_POSITIONS = 576  # their vectors wait on the stack
 _MOST_PIECES = 4096
-_FREE_BYTES, _RENT = 10_000_000, 0.2  # to save memory, each further byte of U must save this many cycles
+_FREE_BYTES, _RENT = 18_000_000, 0.3  # to save memory, each further byte of U must save this many cycles
 _RELUCTANCE = {7: 1.08, 64: 1.05}  # by points: these must win clearly, as they cost accuracy or memory
 _MOST_HELD = 16 << 20  # bytes of V and M
 # By real points along an axis: the factor on the rounding error. The most gives 2.5e-6 in float32.
@@ -162,6 +162,7 @@ class Winograd(NamedTuple):
         arguments = patch_arguments(recording, problem, blocking, places, x, y)
         if scheme.on_the_fly:
             arguments["transform"] = slabs.transformer(recording, products, problem, weights)
+            arguments |= weights.arguments(c)
         elif weights.slabs:
             arguments["slabs.address"] = weights.slabs
         else:

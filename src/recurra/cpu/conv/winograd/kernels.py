@@ -1,6 +1,7 @@
 """Winograd's routines for one patch, which goes through every step while it stays in cache."""
 
 from recurra.cpu.conv.sums import panel_of_sums
+from recurra.cpu.conv.weights import packed_at
 from recurra.cpu.conv.winograd.evenness import redo_uneven
 from recurra.cpu.conv.winograd.nesting import Place, offset, transform
 from recurra.cpu.conv.winograd.scheme import Scheme
@@ -23,10 +24,14 @@ def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value, images: Po
         if scheme.on_the_fly:
             u = tiles.local("u")
             work.arguments.call("transform", work.thread, u, work.group, first, phase, slab)
+            inputs = work.integer("slab") // work.integer("piece_count")
+            next_weights = packed_at(
+                work.arguments, tiles.element, width, work.group, first, (slab + 1) * inputs
+            )
+            share = inputs * work.integer("input_size") * (1 - work.integer("is_live")) // scheme.positions
         else:
-            index = (work.group * work.integer("chunks") + first // chunk) * work.integer(
-                "phase_count"
-            ) + phase
+            index = work.group * work.integer("chunks") + first // chunk
+            index = index * work.integer("phase_count") + phase
             u = work.arguments.pointer("slabs.address", tiles.element)
             u += (index * work.integer("slabs") + slab) * work.integer("u_slab")
         for position in loop(scheme.positions):
@@ -34,9 +39,11 @@ def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value, images: Po
             for column in loop(0, count, width):
                 panel = u + (position * u_position + column // width * u_panel)
                 m = tiles.m + (position * m_position + column)
-                # What comes from afar is the next panel or, if weights are made here, the next inputs.
+                # What comes from afar is the next panel or, if U is made here, the next slab's weights.
                 following, amount = (
-                    (v + v_position, v_position) if scheme.on_the_fly else (panel + u_panel, u_panel)
+                    (next_weights + position * share, share)
+                    if scheme.on_the_fly
+                    else (panel + u_panel, u_panel)
                 )
                 steps, ahead = scheme.dot.steps(size), (following, amount * scheme.dot.sum_size)
                 call(product, tiles.count, steps, slab, v, panel, m, *ahead, images, chunk)
