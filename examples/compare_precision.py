@@ -112,7 +112,7 @@ class Speech:
     """The voice-activity model's LSTM, on what reaches it from the sample, played over and over."""
 
     def __init__(self):
-        model = onnx.load(find_speech.model_path())
+        model = onnx.load(find_speech.whisper_vad())
         (self.layer,) = recurra.onnx.load_layers(model).values()
         features = next(node.input[0] for node in model.graph.node if node.op_type == "LSTM")
         model.graph.output[0].CopyFrom(onnx.ValueInfoProto(name=features))

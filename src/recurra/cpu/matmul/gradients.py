@@ -142,9 +142,8 @@ def weight_gradient(
     left, right = (operand, adjoint) if transposed else (adjoint, operand)
     rows, columns = (inputs * bool(matrix), outputs) if transposed else (outputs, inputs)
     panels = Panels.of(_TOKEN_BLOCK, columns, operands, host)
-    dot = (
-        panels.dot if panels.dot.group > 1 else Dot(adjoint.dtype, adjoint.dtype)
-    )  # widening would gain nothing
+    # To widen narrow numbers at each use would gain nothing.
+    dot = panels.dot if panels.dot.group > 1 else Dot(adjoint.dtype, adjoint.dtype)
     cycles = tokens.most * (rows + 4) * (panels.count * panels.vectors / 2 / dot.group + 0.1)
     across = -(-panels.count * panels.width * itemsize // _COLUMN_BLOCK_BYTES)
     across = max(across, recording.tasks_for(cycles, panels.count)) if transposed else across

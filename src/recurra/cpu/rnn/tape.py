@@ -13,7 +13,8 @@ from recurra.jit.storage import ITEMSIZES
 from recurra.runtime.memory import padded_stride, round_up
 
 _CHUNK_TOKENS = 512  # at least: the weights' gradients are read and written once for each chunk
-_CHUNK_BYTES = 128 << 10
+_CHUNK_BYTES = 1 << 20  # of adjoints; each chunk takes time to record
+_FINER = 8  # a shorter pass has chunks down to so many times smaller, to have as many to overlap
 _ALIGNMENT = 8  # of rows, in elements, as the GPU's kernels need it
 
 
@@ -62,7 +63,8 @@ class Tape:
         self.recomputes, self._sum_type = shape.tape == "recompute", stack.sum_type
         self._layout = tape_layout(stack, shape.masks, self.recomputes)
         # Chunks depend on the shape alone, as the order of sums must.
-        wanted = max(_CHUNK_TOKENS, _CHUNK_BYTES // (d.cell.gates_count * d.hidden_size * stack.itemsize))
+        usual = _CHUNK_BYTES // (d.cell.gates_count * d.hidden_size * stack.itemsize)
+        wanted = max(_CHUNK_TOKENS, usual // _FINER, min(usual, self._tokens // _FINER))
         count = max(1, min(self._tokens // wanted, math.isqrt(steps) if self.recomputes else steps))
         self._cuts = [-(-steps * chunk // count) for chunk in range(count + 1)]
         self.nbytes = self._layout.token_bytes * self._tokens
