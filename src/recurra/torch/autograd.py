@@ -75,7 +75,7 @@ def recurrence(
     """The output, the states and the tape. `spec` is a Spec as JSON."""
     parsed, tables = Spec(*json.loads(spec)), Tables(lengths, order, resets, seed, p)
     tensors = _readable(parsed, tensors)
-    tape = tensors[0].new_zeros(_tape_bytes(parsed, tensors[0], p) * taped, dtype=torch.uint8)
+    tape = tensors[0].new_zeros(_tape_bytes(parsed, tensors[0], p) * int(taped), dtype=torch.uint8)
     call = call_type(tensors[0])(parsed, tensors, tables, tape.numel() > 0)
     results = call.forward(tensors, tape)[:-1] if tape.numel() else call.forward(tensors)
     return [*(result.contiguous() for result in results), tape]
@@ -114,7 +114,7 @@ def _(
             x.new_empty(*state, width, dtype=torch.promote_types(x.dtype, torch.float32))
             for width in stack.descriptor.state_sizes
         ),
-        x.new_empty(_tape_bytes(parsed, x, p) * taped, dtype=torch.uint8),
+        x.new_empty(_tape_bytes(parsed, x, p) * int(taped), dtype=torch.uint8),
     ]
 
 

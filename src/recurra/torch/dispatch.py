@@ -110,7 +110,7 @@ class Dispatching(base.Accelerated):
         taped = torch.is_grad_enabled() and any(
             [getattr(t, "requires_grad", False) for t in (x, *others, *weights)]
         )
-        is_packed = bool(self._frozen) and not (is_special or taped or draws or tables.p)
+        is_packed = self._frozen is not None and not (is_special or taped or draws or tables.p)
         (given, others, weights, types), reason = self._operands(
             spec, x, others, weights, is_packed, is_extended
         )
