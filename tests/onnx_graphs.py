@@ -10,6 +10,8 @@ from recurra.onnx.regions import Region
 INPUTS, HIDDEN = 5, 6
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
+IS_OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
+
 onnxruntime.set_default_logger_severity(4)
 
 

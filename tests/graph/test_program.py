@@ -108,3 +108,24 @@ def test_a_change_of_layout_on_every_target(target, guard_pages, dtype):
         builder.finish([graph.elementwise(lambda x, b: x + b, x, graph.constant(bias))]), [], given
     )
     np.testing.assert_array_equal(found, given.transpose(0, 2, 1) + bias)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "erf"])
+def test_functions_that_cells_lack(dot_target, name):
+    given = np.float32(
+        [*np.linspace(-50, 50, 4001), *np.geomspace(1e-20, 1e20, 400), np.inf, -np.inf, np.nan]
+    )
+    builder = graph.Builder()
+    y = graph.elementwise(getattr(graph, name), builder.input(given.shape, "float32"))
+    expected = getattr(torch, name)(torch.from_numpy(given).double())
+    np.testing.assert_allclose(run(builder.finish([y]), [], given)[0], expected, rtol=0, atol=4e-7)
+
+
+def test_a_terminal_is_shown_the_progress_of_a_slow_start(monkeypatch, capsys):
+    monkeypatch.setattr("recurra.graph.program._PATIENCE", -1)
+    builder = graph.Builder()
+    program = builder.finish([graph.elementwise(ops.relu, builder.input([3], "float32"))])
+    for is_terminal in (False, True):
+        monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)  # noqa: B023
+        run(program, [], normal(3))
+        assert ("preparing kernels, 0 of 1" in capsys.readouterr().err) == is_terminal

@@ -206,3 +206,25 @@ def test_an_index_out_of_range_gets_onnx_runtimes_error(guard_pages):
     with pytest.raises(Exception, match="out of data bounds"):
         session.run(None, {"ids": np.arange(20)})
     assert session.run(None, feeds)[0].shape == (20, 7) and session.nodes_taken == ("z",)
+
+
+def test_allow_tf32_permits_coarser_products():
+    feeds, constants = {"x": normal(1, 64, 40, 40)}, {"K": normal(64, 64, 3, 3) / 24, "b": normal(64)}
+    built = model([conv("x", "z")], feeds, constants, "z")
+    exact, coarse = (InferenceSession(built, allow_tf32=flag).run(None, feeds)[0] for flag in (False, True))
+    assert 0 < np.linalg.norm(coarse - exact) / np.linalg.norm(exact) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "operator, inputs, attributes, cause",
+    [
+        ("Resize", "x - scales", {"mode": "cubic"}, "its mode is 'cubic'"),
+        ("Resize", "x - scales", {"mode": "linear", "antialias": 1}, "its antialias is 1"),
+        ("Cast", "x", {"to": 7}, "casts to a type"),
+        ("MatMul", "x turned", {}, "not one matrix"),
+    ],
+)
+def test_what_is_not_implemented_is_left_behind(operator, inputs, attributes, cause):
+    constants = {"scales": np.float32([1, 1, 0.5, 2]), "turned": normal(16, 7, 3)}
+    session = check(model([node(operator, inputs, "z", **attributes)], IMAGE, constants, "z", 18), IMAGE)
+    assert session.nodes_taken == () and cause in str(session.explain(IMAGE))

@@ -136,6 +136,8 @@ def test_bad_inputs_get_onnx_runtimes_errors(names, feeds):
     [{"x": normal(4, 2, 3)}, {"x": normal(4, 5)}, {"h": normal(1, 3, HIDDEN)}, {"n": np.int32([9, 1])}],
 )
 def test_shapes_that_the_model_does_not_declare_are_checked_too(change):
+    if graphs.IS_OLD_RUNTIME and change.get("x", X["x"]).ndim == 2:
+        pytest.skip("ONNX Runtime itself aborts")
     feeds = X | {"n": np.int32([4, 1]), "h": normal(1, 2, HIDDEN)}
     one = node("GRU", "x W R B n h", "y", hidden_size=HIDDEN)
     session = check(model([one], feeds, weights("GRU"), "y", shapes=dict.fromkeys(feeds)), feeds)

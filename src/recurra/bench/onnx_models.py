@@ -115,7 +115,7 @@ def _runners(
             ours._planner.forget_sizes()
         return ours.run(None, feeds)
 
-    runners = [
+    runners: list[Any] = [
         ("recurra", threads, as_a_new_length if has_new_lengths else functools.partial(ours.run, None))
     ]
     for count in thread_counts(threads):

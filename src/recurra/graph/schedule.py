@@ -1,7 +1,7 @@
 """The order in which operations run.
 
-One branch is finished before the next begins, whatever order the front end gave. Fewer tensors are then alive at
-once, and each is still in a cache when it is read.
+One branch is finished before the next begins, whatever order the front end gave. Fewer tensors are then
+alive at once, and each is still in a cache when it is read.
 """
 
 import math

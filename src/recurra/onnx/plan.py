@@ -53,7 +53,8 @@ class Plan:
         survey, turns, sizes = self._survey, self._partition.turns, self._partition.sizes
         if any(turn.is_ours for turn in turns):
             theirs = [turn for turn in turns if not turn.is_ours]
-            key = tuple((*turn.nodes, *turn.reads, *turn.writes) for turn in theirs)
+            ranks = [len(self._seen.shapes.get(name, ())) for turn in theirs for name in turn.reads]
+            key = (*ranks, *((*turn.nodes, *turn.reads, *turn.writes) for turn in theirs))
             if theirs and key not in sessions:
                 sessions[key] = Leftovers(survey, self._seen, theirs, options)
             numbers = iter(range(len(theirs)))

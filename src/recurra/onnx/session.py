@@ -118,7 +118,7 @@ class InferenceSession(TheirSession):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         """ONNX Runtime loads the whole model only when one of its own methods first needs it."""
         if self._planner and name.startswith("_") and not name.startswith("__") and "_sess" not in vars(self):
-            vars(self).update(vars(self._planner.whole()) | vars(self))
+            self.__dict__.update(vars(self._planner.whole()) | vars(self))
         return object.__getattribute__(self, name)
 
     @property
