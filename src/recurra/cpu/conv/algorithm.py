@@ -14,6 +14,8 @@ from recurra.runtime.recording import Recording, Routine
 # Bytes that reach a core in a cycle. A layer's weights have left the caches since its last call.
 NEAR_RATE, SHARED_RATE, MEMORY_RATE = 32, 14, 7
 FMAS_PER_CYCLE = 2
+BUSY_SUMS = 8  # that a tile needs to hide a multiplication's latency
+CALL_CYCLES, TILE_CYCLES = 60, 15  # to start a routine, and a tile of the indexed product
 
 
 class Setting(NamedTuple):
@@ -106,7 +108,12 @@ def move_cycles(
         each = 2 * (channels * (pixel_vectors + 1) if planar[0] else length * (channel_vectors + 1))
     # Each plane's run is a new stream, which the processor takes a while to notice.
     each += planar[0] * channels * min(length / 8, 12)
-    return 60 + runs * (20 + each)
+    return CALL_CYCLES + runs * (20 + each)
+
+
+def weight_cycles(size: float, patches: int, room: float) -> float:
+    """For each patch, to read `size` bytes of weights, which stay near if they fit in `room`."""
+    return size * (1 / MEMORY_RATE + (patches - 1) / (NEAR_RATE if size < room else SHARED_RATE)) / patches
 
 
 def overlapped(arithmetic: float, reading: float) -> float:

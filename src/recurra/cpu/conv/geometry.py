@@ -25,6 +25,11 @@ from recurra.runtime.memory import LINE, round_up
 PatchSize: TypeAlias = tuple[tuple[int, int], ...]  # (steps, lattices) for each axis
 
 
+def even_size(total: int, most: int) -> int:
+    """The size of the fewest equal parts, none over `most`, that make up `total`."""
+    return -(-total // -(-total // most))
+
+
 class Footprint(NamedTuple):
     """The points that a patch covers along an axis of x or y: `origin + scale * its first cell` is the first.
 
@@ -185,6 +190,11 @@ class Problem(NamedTuple):
     @property
     def phases(self) -> int:
         return math.prod([axis.phases for axis in self.axes])
+
+    @property
+    def points_in_a_cell(self) -> int:
+        """The pixels of x that each further cell brings into a patch."""
+        return math.prod([axis.x.extra_points + 1 for axis in self.axes])
 
     @property
     def of_any_size(self) -> "Problem":

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from recurra.cpu.conv.algorithm import Cost, Setting
 from recurra.cpu.conv.direct.algorithm import Direct
@@ -28,6 +28,7 @@ _LONGEST_RUN = 32  # lattices of a dilation that a patch takes together
 _WIDE, _WIDE_PLANES = 32, 256  # cells; a patch is at least this wide before it grows down
 _WORTH_TRYING = 4  # blockings
 _LONG = 256  # cells along an axis
+_INT8_DOMAIN = (1, 1), (2, 3), (2, 3)  # the only transforms for which there are int8 weights
 _MOST_SHARES = 32  # of the weights' gradient
 _PARTIAL_SUM_BYTES = 16 << 20
 _SHARED_CACHE = 32 << 20
@@ -56,10 +57,7 @@ def _variants(
             Scheme(sizes, c.dot, c.vectors, on_the_fly) for on_the_fly in (False, True) if not asked_for
         ]
         for dot in asked_for or dots:
-            if dot.right == "int16" or sizes[1:] == (
-                (2, 3),
-                (2, 3),
-            ):  # int8 weights exist in that domain only
+            if dot.right == "int16" or sizes == _INT8_DOMAIN:
                 schemes.append(Scheme(sizes, dot, c.vectors))
         found += [Winograd(scheme, d.is_gradient) for scheme in schemes]
     return found
@@ -101,10 +99,20 @@ def _patch(problem: Problem, tile: Sequence[int], extents: PatchSize, tiles: flo
     return tuple(patch[::-1])
 
 
-def _options(
-    algorithm: Algorithm, problem: Problem, setting: Setting, threads: int = 1
-) -> Iterator[tuple[PatchSize, PatchSize, float, Cost]]:
-    """(patch, how many along each axis, how many whole ones they amount to, the cost of a whole one)."""
+class _Option(NamedTuple):
+    """A size of patch, how many there are along each axis, and the cost of a whole one."""
+
+    patch: PatchSize
+    counts: PatchSize
+    wholes: float  # what the patches amount to, as the last ones are smaller
+    cost: Cost
+
+    def cycles(self) -> float:
+        """For one group."""
+        return self.wholes * (self.cost.inputs + self.cost.outputs)
+
+
+def _options(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int = 1) -> Iterator[_Option]:
     extents, seen = problem.extents(algorithm.tile), set()
     cells, wanted = math.prod(map(math.prod, extents)), [*map(float, algorithm.patch_tiles(problem, setting))]
     tiles = cells / math.prod(algorithm.tile)
@@ -120,14 +128,15 @@ def _options(
             counts = tuple([(-(-a // c), -(-b // d)) for (a, b), (c, d) in zip(extents, patch, strict=True)])
             patches = math.prod(map(math.prod, counts))
             wholes = cells / math.prod(map(math.prod, patch))
-            yield patch, counts, (3 * wholes + patches) / 4, algorithm.cost(problem, patch, patches, setting)
+            cost = algorithm.cost(problem, patch, patches, setting)
+            yield _Option(patch, counts, (3 * wholes + patches) / 4, cost)
 
 
 def cycles(algorithm: Algorithm, problem: Problem, setting: Setting) -> float:
     """On one thread."""
+    groups = problem.channels.groups
     return min(
-        problem.channels.groups * wholes * (cost.inputs + cost.outputs) + cost.once
-        for _, _, wholes, cost in _options(algorithm, problem, setting)
+        groups * option.cycles() + option.cost.once for option in _options(algorithm, problem, setting)
     )
 
 
@@ -160,9 +169,7 @@ def choose(
 def _fetching(blocking: Blocking, problem: Problem, setting: Setting) -> list[Blocking]:
     """With and without fetching images ahead, which pays only if they come from main memory."""
     c, cells = problem.channels, math.prod(map(math.prod, blocking.patch))
-    inputs = (c.outputs if c.is_lanewise else c.inputs) * math.prod(
-        [a.x.extra_points + 1 for a in problem.axes]
-    )
+    inputs = (c.outputs if c.is_lanewise else c.inputs) * problem.points_in_a_cell
     size = cells * (inputs + c.outputs * problem.phases / blocking.splits) * c.itemsize
     whole = size * blocking.patches * c.groups
     if size > setting.cache or whole < 2 * setting.cache:
@@ -197,9 +204,7 @@ def blockings(algorithm: Algorithm, problem: Problem, setting: Setting, threads:
 def gradient_blocking(algorithm: Algorithm, problem: Problem, setting: Setting, threads: int) -> Blocking:
     """Patches and shares decide the order of the sums, so only the splits follow the threads."""
     c = problem.channels
-    patch, counts, wholes, cost = min(
-        _options(algorithm, problem, setting), key=lambda option: option[2] * sum(option[3][:2])
-    )
+    patch, counts, wholes, cost = min(_options(algorithm, problem, setting), key=_Option.cycles)
     total, patches = c.groups * wholes * (cost.inputs + cost.outputs), math.prod(map(math.prod, counts))
     most = min(_MOST_SHARES, patches, _PARTIAL_SUM_BYTES // c.packed_bytes, int(total // (4 * cost.once)))
     shares = 1 << max(1, most).bit_length() - 1

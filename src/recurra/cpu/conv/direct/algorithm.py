@@ -4,14 +4,23 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from recurra.cpu.conv import algorithm
-from recurra.cpu.conv.algorithm import Cost, Places, Setting, move_cycles, overlapped, patch_arguments
+from recurra.cpu.conv.algorithm import (
+    Cost,
+    Places,
+    Setting,
+    move_cycles,
+    overlapped,
+    patch_arguments,
+    weight_cycles,
+)
 from recurra.cpu.conv.direct import kernels
-from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip
+from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem, Strip, even_size
 from recurra.cpu.conv.moves import Image
 from recurra.cpu.conv.patches import Blocking
 from recurra.cpu.conv.sums import Sums
@@ -21,12 +30,13 @@ from recurra.cpu.matmul.panels import DEPTH_BLOCK
 from recurra.cpu.matmul.product import indexed_product, indexed_rows
 from recurra.jit import targets
 from recurra.jit.compiler import kernel
-from recurra.runtime.memory import Array, address, round_up
+from recurra.runtime.memory import Array, address
 from recurra.runtime.recording import Recording, Routine
 
 CHUNK = 64  # outputs that a strip holds, so that an image gets whole cache lines
 _LANEWISE_CHUNK = 256  # with so little arithmetic, long runs of memory matter more
 _PAIR_BYTES = 16
+_LISTING_CYCLES = 6  # for each cell
 
 
 def inputs_in_a_slab(c: Channels) -> int:
@@ -38,11 +48,11 @@ def inputs_in_a_slab(c: Channels) -> int:
 def term_tables(
     c: Channels, axes: tuple[Cells, ...], kernel_sides: tuple[int, ...], x: Strip, y: Strip
 ) -> tuple[Array, Array]:
-    """For each phase: its first term, its terms for each channel, its offset in y's strip, and its number
-    along each axis. Then the terms.
+    """The table of phases, and the table of terms.
 
-    A term is its offsets in x and in a panel. A channel's taps come together, so that where they cancel,
-    no large partial sum is rounded.
+    A phase is its first term, its terms for each channel, its offset in y's strip, and its number along
+    each axis. A term is its offsets in x and in a panel. A channel's taps come together, so that where
+    they cancel, no large partial sum is rounded.
     """
     phases, tables, first = [], [], 0
     channels = np.arange(inputs_in_a_slab(c))[:, None, None] * (x.channel_size, c.taps * c.width)
@@ -71,13 +81,8 @@ def packed_once(recording: Recording, c: Channels, blocking: Blocking, weights: 
     return Weights(packed)
 
 
-def weight_cycles(c: Channels, size: float, patches: int, setting: Setting) -> float:
-    """To read `size` bytes of one group's weights for a patch."""
-    again = algorithm.NEAR_RATE if size < setting.cache / 2 else algorithm.SHARED_RATE
-    return size * (1 / algorithm.MEMORY_RATE + (patches - 1) / again) / patches
-
-
-class Direct(NamedTuple):
+@dataclass(frozen=True)
+class Direct:
     """Vectors run along the outputs."""
 
     tile: tuple[int, ...]
@@ -90,18 +95,15 @@ class Direct(NamedTuple):
 
     def chunk(self, problem: Problem) -> int:
         c = problem.channels
-        most = (
-            round_up(_LANEWISE_CHUNK if c.is_lanewise and not problem.x_is_planar else CHUNK, c.width)
-            // c.width
-        )
-        return c.width * -(-c.panels // -(-c.panels // most))
+        most = _LANEWISE_CHUNK if c.is_lanewise and not problem.x_is_planar else CHUNK
+        return c.width * even_size(c.panels, -(-most // c.width))
 
     def _held_inputs(self, problem: Problem) -> int:
         return self.chunk(problem) if problem.channels.is_lanewise else problem.channels.inputs
 
     def patch_tiles(self, problem: Problem, setting: Setting) -> Sequence[int]:
         c, rows = problem.channels, indexed_rows(targets.current(), problem.channels.vectors)
-        inputs = self._held_inputs(problem) * math.prod([cells.x.extra_points + 1 for cells in problem.axes])
+        inputs = self._held_inputs(problem) * problem.points_in_a_cell
         cell_bytes = (inputs + self.chunk(problem) * problem.phases) * c.itemsize
         return [min(max(setting.cache // share // cell_bytes // rows, 2), 256) * rows for share in (3, 8, 24)]
 
@@ -112,21 +114,25 @@ class Direct(NamedTuple):
         reading = move_cycles(x, patch, self._held_inputs(problem), c.lanes, planar)
         chunks = c.outputs / self.chunk(problem)
         writing = move_cycles(y, patch, self.chunk(problem), c.lanes, (problem.y_is_planar, False)) * chunks
-        writing *= (
-            0.3 if self._fills_vectors(problem) and not setting.is_gradient else 1
-        )  # beside the products
+        if self._fills_vectors(problem) and not setting.is_gradient:
+            writing *= 0.3  # it happens beside the products
         slabs = -(-c.inputs // inputs_in_a_slab(c)) * problem.phases
         rows, depth = (terms, cells) if setting.is_gradient else (cells, terms + 3 * slabs)
         tiles = -(-rows // indexed_rows(targets.current(), c.vectors))
         # A step is bound by its multiplications, by its loads, or by a multiplication's latency.
-        step = max(rows * c.vectors, rows + tiles * (c.vectors + 3), 8 * tiles) / algorithm.FMAS_PER_CYCLE
-        products = c.panels * (step * (depth + 3) + slabs * (60 + 15 * tiles))
-        weights = weight_cycles(c, c.panels * terms * c.width * c.itemsize, patches, setting)
+        step = (
+            max(rows * c.vectors, rows + tiles * (c.vectors + 3), algorithm.BUSY_SUMS * tiles)
+            / algorithm.FMAS_PER_CYCLE
+        )
+        products = c.panels * (
+            step * (depth + 3) + slabs * (algorithm.CALL_CYCLES + algorithm.TILE_CYCLES * tiles)
+        )
+        weights = weight_cycles(c.panels * terms * c.width * c.itemsize, patches, setting.cache / 2)
         outputs = overlapped(products, weights) + writing
         once = packing_cycles(c) * (setting.is_live or setting.is_gradient)
         if c.is_lanewise:
-            return Cost(6 * cells, reading * chunks + outputs, once)
-        return Cost(6 * cells + reading, outputs, once)
+            return Cost(_LISTING_CYCLES * cells, reading * chunks + outputs, once)
+        return Cost(_LISTING_CYCLES * cells + reading, outputs, once)
 
     @functools.lru_cache(1024)  # noqa: B019  # there are few instances
     def _places(self, problem: Problem, patch: PatchSize) -> Places:

@@ -7,18 +7,25 @@ Both strips are planes of one shape, so a panel is any run of pixels. Those betw
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from recurra.cpu.conv import algorithm
-from recurra.cpu.conv.algorithm import Cost, Places, Setting, move_cycles, overlapped, patch_arguments
+from recurra.cpu.conv.algorithm import (
+    Cost,
+    Places,
+    Setting,
+    move_cycles,
+    overlapped,
+    patch_arguments,
+    weight_cycles,
+)
 from recurra.cpu.conv.direct.algorithm import (
     inputs_in_a_slab,
     packed_once,
     term_tables,
     terms_in_a_cell,
-    weight_cycles,
 )
 from recurra.cpu.conv.geometry import PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
@@ -46,7 +53,8 @@ def _places(problem: Problem, patch: PatchSize) -> Places:
     return Places(x, y, sizes, arguments, [rows, terms])
 
 
-class Planar(NamedTuple):
+@dataclass(frozen=True)
+class Planar:
     tile: tuple[int, ...]
 
     def __str__(self) -> str:
@@ -80,9 +88,9 @@ class Planar(NamedTuple):
         step = max(rows * vectors, rows + tiles * (2 * vectors + 2)) / algorithm.FMAS_PER_CYCLE
         slabs = -(-c.inputs // inputs_in_a_slab(c))
         products = -(-pixels // (vectors * c.lanes)) * (
-            step * (terms + 3 * slabs) + slabs * (60 + 15 * tiles)
+            step * (terms + 3 * slabs) + slabs * (algorithm.CALL_CYCLES + algorithm.TILE_CYCLES * tiles)
         )
-        weights = weight_cycles(c, c.panels * terms * c.width * c.itemsize, patches, setting)
+        weights = weight_cycles(c.panels * terms * c.width * c.itemsize, patches, setting.cache / 2)
         writing = move_cycles(y, patch, rows, c.lanes, (problem.y_is_planar, True))
         reading = move_cycles(x, patch, c.inputs, c.lanes, (problem.x_is_planar, True))
         outputs = overlapped(1.05 * products * c.outputs / rows, weights) + writing * c.outputs / rows

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.cpu.conv import algorithm
-from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped, patch_arguments
-from recurra.cpu.conv.direct.algorithm import Direct, weight_cycles
+from recurra.cpu.conv.algorithm import Cost, Setting, move_cycles, overlapped, patch_arguments, weight_cycles
+from recurra.cpu.conv.direct.algorithm import Direct
 from recurra.cpu.conv.geometry import Cells, PatchSize, Problem
 from recurra.cpu.conv.moves import Image
 from recurra.cpu.conv.patches import Blocking
@@ -21,7 +21,6 @@ from recurra.cpu.conv.winograd.scheme import Products, Scheme, products_of
 from recurra.cpu.conv.winograd.tiles import places_of
 from recurra.cpu.matmul.product import indexed_product, strided_product
 from recurra.cpu.matmul.tile import tile_rows
-from recurra.descriptors.linear import Program
 from recurra.descriptors.transforms import COMPLEX_SIZES
 from recurra.jit import targets
 from recurra.jit.compiler import kernel
@@ -35,6 +34,9 @@ _UNEVENNESS, _GRADIENT_UNEVENNESS, _INTEGER_UNEVENNESS = 10, 16, 7
 BALANCE_ROW = 16  # each group's factors are padded to a multiple of this, the widest vector
 _MOST_POSITIONS = 576  # their vectors wait on the stack
 _MOST_PIECES = 4096
+_STORE_CYCLES = 3  # for a vector of V, U or M, which misses the nearest cache
+_WITH_ENERGIES, _JUDGING_CYCLES = 1.4, 50  # evenness: as a factor on reading x, and for each tile
+_ROUNDING_CYCLES, _SCALE_CYCLES = 4.5, 12  # integers: for each vector, and for each row
 _FREE_BYTES, _RENT = 18_000_000, 0.3  # to save memory, each further byte of U must save this many cycles
 _RELUCTANCE = {7: 1.08, 64: 1.05}  # by points: these must win clearly, as they cost accuracy or memory
 _MOST_HELD = 16 << 20  # bytes of V and M
@@ -63,20 +65,17 @@ def tile_sizes(axes: Sequence[Cells]) -> Iterator[tuple[tuple[int, int], ...]]:
             yield sizes
 
 
-def _operations(programs: Sequence[Program]) -> float:
-    """The cycles to transform one vector's box, whose stores all miss the nearest cache."""
-    sides, total = [program.inputs for program in programs], 0.0
+@functools.cache
+def _transform_cycles(scheme: Scheme, name: str) -> float:
+    """For one vector's box of "inputs", "weights" or "outputs"."""
+    programs = scheme.programs(name)
+    sides, operations = [program.inputs for program in programs], 0.0
     loads = math.prod(sides)
     for axis, program in enumerate(programs):
-        total += math.prod(sides) / sides[axis] * program.operations
+        operations += math.prod(sides) / sides[axis] * program.operations
         sides[axis] = len(program.outputs)
     spills = 1.4 if max(loads, math.prod(sides)) > 64 else 1
-    return (total / 4 + loads + 3 * math.prod(sides)) * spills
-
-
-@functools.cache
-def _transform_cycles(scheme: Scheme) -> tuple[float, ...]:
-    return tuple(_operations(scheme.programs(name)) for name in ("inputs", "weights", "outputs"))
+    return (operations / 4 + loads + _STORE_CYCLES * math.prod(sides)) * spills
 
 
 class Winograd(NamedTuple):
@@ -117,42 +116,51 @@ class Winograd(NamedTuple):
         most = max(2 * setting.cache, min(p.u_bytes / p.channels.groups / 2, _MOST_HELD))
         return [n * rows for n in (16, 8, 4, 2) if n == 2 or n * rows * tile_bytes <= most]
 
+    def _input_cycles(self, problem: Problem, patch: PatchSize, tiles: int) -> float:
+        """From x to V."""
+        c, scheme, p = problem.channels, self.scheme, self.products(problem)
+        reading = move_cycles(p.footprints, patch, p.inputs_read, c.lanes, (problem.x_is_planar, False))
+        each = c.input_vectors * p.piece_count * _transform_cycles(scheme, "inputs")
+        each += 2 * math.prod(scheme.window) + _JUDGING_CYCLES
+        if scheme.dot.is_integer:
+            each += scheme.positions * (_ROUNDING_CYCLES * c.input_vectors + _SCALE_CYCLES * p.slabs)
+        return _WITH_ENERGIES * reading * c.inputs / p.inputs_read + tiles * each
+
+    def _product_cycles(self, problem: Problem, tiles: int) -> float:
+        """For one position and one vector of outputs."""
+        c, dot, p = problem.channels, self.scheme.dot, self.products(problem)
+        steps = p.depth + 2.0 * p.slabs  # each slab's sums are stored
+        if dot.is_integer:  # and scaled; without VNNI, a step is two instructions
+            steps = 1.1 * dot.steps(p.depth) * (1 + dot.spare_registers(targets.current()) / 2) + 8 * p.slabs
+        # Few rows wait for their multiplications, and narrow panels for their loads.
+        rows = max(tiles, algorithm.BUSY_SUMS / c.vectors) * (1.25 if c.vectors == 1 else 1)
+        each = max(steps / algorithm.FMAS_PER_CYCLE, _STORE_CYCLES + 1)
+        return rows * each + algorithm.CALL_CYCLES * p.slabs / c.vectors
+
     def cost(self, problem: Problem, patch: PatchSize, patches: int, setting: Setting) -> Cost:
         c, scheme, p = problem.channels, self.scheme, self.products(problem)
-        tiles, positions = math.prod(map(math.prod, patch)) // math.prod(self.tile), scheme.positions
-        for_inputs, for_weights, for_outputs = _transform_cycles(scheme)
-        planar = problem.x_is_planar, False
-        inputs = (
-            1.4 * move_cycles(p.footprints, patch, p.inputs_read, c.lanes, planar) * c.inputs / p.inputs_read
-        )
-        inputs += tiles * (c.input_vectors * p.piece_count * for_inputs + 2 * math.prod(scheme.window) + 50)
-        steps, vectors = p.depth + 2.0 * p.slabs, c.panels * c.vectors * p.phases
-        if scheme.dot.is_integer:
-            inputs += tiles * positions * (4.5 * c.input_vectors + 12 * p.slabs)
-            steps = 1.1 * scheme.dot.steps(p.depth) * (1 + scheme.dot.spare_registers(targets.current()) / 2)
-            steps += 8 * p.slabs
-        rows = max(tiles, 8 / c.vectors) * (1.25 if c.vectors == 1 else 1)
-        products = (
-            vectors * positions * (rows * max(steps / algorithm.FMAS_PER_CYCLE, 4) + 60 * p.slabs / c.vectors)
-        )
+        tiles = math.prod(map(math.prod, patch)) // math.prod(self.tile)
+        vectors = c.panels * c.vectors * p.phases
+        products = vectors * scheme.positions * self._product_cycles(problem, tiles)
         size, once = p.u_bytes / c.groups, packing_cycles(c) * (setting.is_live or setting.is_gradient)
-        held = positions * tiles * (p.slabs * p.v_row + p.chunk) * c.itemsize
+        held = scheme.positions * tiles * (p.slabs * p.v_row + p.chunk) * c.itemsize
         if scheme.on_the_fly:
-            products += vectors * p.depth * for_weights
+            products += vectors * p.depth * _transform_cycles(scheme, "weights")
             size, held = c.packed_bytes / c.groups, held + p.u_slab * c.itemsize
             once *= 1 if setting.is_gradient else patches
         elif setting.is_live:
-            once += size * c.groups / 2  # made, and then read by another core
+            once += p.u_bytes / 2  # made, and then read by another core
         elif setting.saves_memory:
             once += max(0, p.u_bytes - _FREE_BYTES) * _RENT
-        reading = weight_cycles(c, size, patches, setting._replace(cache=2 * (setting.cache - held)))
-        spilled = max(0.0, 1 - 0.8 * setting.cache / held) * held * (1 + p.chunks * p.phases / 2)
-        outputs = (
-            overlapped(products, reading) + spilled / algorithm.SHARED_RATE + vectors * tiles * for_outputs
-        )
+        reading = weight_cycles(size, patches, room=setting.cache - held)
+        # What V and M hold beyond the cache is written once, and read for each chunk and phase.
+        spilled = max(0.0, held - 0.8 * setting.cache) * (1 + p.chunks * p.phases / 2)
         y, planar = [cells.y for cells in problem.axes], (problem.y_is_planar, False)
+        outputs = overlapped(products, reading) + spilled / algorithm.SHARED_RATE
+        outputs += vectors * tiles * _transform_cycles(scheme, "outputs")
         outputs += move_cycles(y, patch, p.chunk, c.lanes, planar) * p.chunks
-        return Cost(inputs, outputs * _RELUCTANCE.get(max(scheme.window), 1), once)
+        reluctance = _RELUCTANCE.get(max(scheme.window), 1)
+        return Cost(self._input_cycles(problem, patch, tiles), outputs * reluctance, once)
 
     def forward(
         self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.cpu.conv.direct.algorithm import CHUNK
-from recurra.cpu.conv.geometry import Cells, Channels, Footprint
+from recurra.cpu.conv.geometry import Cells, Channels, Footprint, even_size
 from recurra.cpu.matmul.panels import header_rows, panel_bytes
 from recurra.descriptors.linear import Program
 from recurra.descriptors.transforms import transforms
@@ -73,10 +73,6 @@ class Scheme(NamedTuple):
         name = "x".join(names[:1] if len(set(names)) == 1 else names)
         numbers = f" in {self.dot.right}" * self.dot.is_integer
         return f"Winograd {name}{numbers}{', on the fly' * self.on_the_fly}"
-
-
-def _evenly(total: int, most: int) -> int:
-    return -(-total // -(-total // most))
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +139,7 @@ class Products:
         c = self.channels
         return c.groups * self.chunks * self.phases * self.slabs * self.u_slab * c.itemsize
 
-    @functools.cache  # noqa: B019  # so are the instances
+    @functools.lru_cache(4096)  # noqa: B019  # so are the instances
     def taps(self, kernel_sides: tuple[int, ...]) -> Array:
         """[phase][piece][place in the piece]: the number of the kernel's tap there, or -1."""
         found: Array = np.zeros((1, 1, 1), np.int64)
@@ -170,8 +166,8 @@ def products_of(scheme: Scheme, c: Channels, axes: tuple[Cells, ...]) -> Product
     count = math.prod(map(len, pieces))
     depth = c.inputs if count == 1 else count * c.input_vectors * c.lanes
     most = max(c.lanes, _FLY_BYTES // (c.width * c.itemsize)) if scheme.on_the_fly else scheme.longest_sum
-    slab = c.lanes * _evenly(count * c.input_vectors, min(most, scheme.longest_sum) // c.lanes)
-    panels = 1 if scheme.on_the_fly else _evenly(c.panels, round_up(CHUNK, c.width) // c.width)
+    slab = c.lanes * even_size(count * c.input_vectors, min(most, scheme.longest_sum) // c.lanes)
+    panels = 1 if scheme.on_the_fly else even_size(c.panels, round_up(CHUNK, c.width) // c.width)
     return Products(
         scheme,
         c,
