@@ -8,7 +8,7 @@ import pytest
 import samples
 
 import recurra
-from recurra.runtime import machine, pool
+from recurra.runtime import machine, openmp, pool
 
 LAYER = """
     import os, signal, threading, time, numpy as np, samples
@@ -182,8 +182,10 @@ def test_a_job_finishes_if_the_other_threads_never_come(threads, monkeypatch):
     expected = rnn(x)
     absent = pool.Pool()
     monkeypatch.setattr(absent, "_start_worker", lambda: True)
-    monkeypatch.setattr("recurra.numpy.rnn.default_team", lambda: absent)
+    asked = []
+    monkeypatch.setattr(openmp.default_team(), "stand_in", lambda: asked.append(absent) or absent)
     np.testing.assert_equal(rnn(x), expected)
+    assert asked
 
 
 def test_denormals_are_flushed_inside_and_the_callers_mode_is_kept():

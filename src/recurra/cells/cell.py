@@ -114,7 +114,8 @@ class Cell:
         return any(each.op == op and data in (None, each.data) for each in self.operations)
 
     def __call__(self, wx: Sequence[Term], *others: Any, **keywords: Any) -> tuple[Expression, ...]:
-        return self.apply(wx, *(others if self.recurrent else (None, *others)), **keywords)
+        rh_and_state: Any = others if self.recurrent else (None, *others)
+        return self.apply(wx, *rh_and_state, **keywords)
 
     def apply(
         self, wx: Sequence[Term], rh: Any, state: Sequence[Term], **keywords: Any
