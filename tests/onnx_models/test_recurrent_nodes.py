@@ -29,8 +29,9 @@ def nodes(draw):
         for name in ("activation_alpha", "activation_beta"):
             attributes[name] = [0.3, 0.6, 0.1, 0.8, 0.4, 0.7][: draw(st.sampled_from([6, 0, 1]))] or None
     arrays = {"x": normal(steps, batch, INPUTS), **weights(operator, directions=count)}
+    # An old ONNX Runtime leaves its results unwritten for some lengths of 0.
     arrays["lengths"] = np.array(
-        draw(st.lists(st.integers(0, steps), min_size=batch, max_size=batch)), np.int32
+        draw(st.lists(st.integers(int(IS_OLD_RUNTIME), steps), min_size=batch, max_size=batch)), np.int32
     )
     arrays["h"] = normal(count, batch, HIDDEN)
     if operator == "LSTM":
@@ -68,7 +69,7 @@ def test_every_activation_and_one_for_each_direction(pair, parameters):
     )
     feeds = {"x": normal(4, 2, INPUTS)}
     assert turns(check(model([one], feeds, weights("RNN", directions=2), "y h"), feeds)) == "R" or (
-        IS_OLD_RUNTIME and {"LeakyRelu", "Elu", "HardSigmoid"} & {*pair}
+        IS_OLD_RUNTIME and pair != ("Relu", "Tanh")
     )
 
 

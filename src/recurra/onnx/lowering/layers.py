@@ -18,9 +18,9 @@ _RECURRENT_ATTRIBUTES = (
     "activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget",
     "linear_before_reset",
 )  # fmt: skip
-# Before this version, an RNN node's activations do not always get the specification's default parameters.
-_HAS_RNN_DEFAULTS = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
-_WITH_DEFAULTS = {b"leakyrelu", b"elu", b"hardsigmoid"}
+# Before this version, an RNN node's activations get their parameters, and their defaults, by other rules.
+_READS_RNN_PARAMETERS = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
+_WITHOUT_PARAMETERS = {b"relu", b"tanh", b"sigmoid", b"softsign", b"softplus"}
 
 
 def _transposed_padding(call: Call, sides: list[int], extras: list[int]) -> list[tuple[Dim, Dim]]:
@@ -86,8 +86,8 @@ def _read_layers(call: Call) -> list[layers.Layer]:
     node, attributes = call.node, {name: call.attribute(name) for name in _RECURRENT_ATTRIBUTES}
     call.expect("layout", 0)
     names = {name.lower() for name in attributes["activations"] or ()}
-    if node.operator == "RNN" and not _HAS_RNN_DEFAULTS and names & _WITH_DEFAULTS:
-        raise Unsupported("this version of ONNX Runtime has its own defaults for its activations")
+    if node.operator == "RNN" and not _READS_RNN_PARAMETERS and names - _WITHOUT_PARAMETERS:
+        raise Unsupported("this version of ONNX Runtime has its own rules for the activations' parameters")
     places = list(filter(call.has, layers.WEIGHTS.values()))
     found = call.once(places, lambda: layers.read(node, {node.input(i): call.array(i) for i in places}))
     is_allowed = call.allow_tf32 and found[0][0].dtype == "float32" and not found[0][0].quantized
