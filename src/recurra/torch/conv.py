@@ -11,6 +11,8 @@ from recurra.torch import base
 from recurra.torch.conv_call import Options
 from recurra.torch.conv_layer import Layer, recorded
 
+_FEW_CHANNELS = 16
+
 
 class _Convolution(base.Accelerated):
     """It reads its attributes at each call, and the same ones as torch.nn does."""
@@ -28,7 +30,11 @@ class _Convolution(base.Accelerated):
 
     @staticmethod
     def gains(module: Any) -> bool:
-        return bool(module.in_channels and module.out_channels)
+        """A thin layer of one tap only moves memory, which PyTorch does as well or better."""
+        inputs, outputs = module.in_channels // module.groups, module.out_channels // module.groups
+        if max(module.kernel_size) > 1:
+            return bool(inputs and outputs)
+        return inputs >= _FEW_CHANNELS and outputs >= (_FEW_CHANNELS if max(module.stride) > 1 else 1)
 
     def _weights(self) -> tuple[Any, Any]:
         own = self._parameters  # a hook or a parametrisation takes the name out, and computes the tensor
