@@ -15,7 +15,7 @@ class Job:
     def __init__(self, arrays, may_sample=False, cycles=100, threads=1):
         self.addresses, sizes = [address(each) for each in arrays], [each.nbytes for each in arrays]
         self.fingerprint, recording = Fingerprint(self.addresses, sizes, threads), Recording(threads)
-        arguments = {"result": recording.slot("y", 4, is_written=True), "first": 0, "count": 1, "tasks": 1}
+        arguments = {"result": recording.slot("y", 4, is_written=True), "each": 1}
         arguments |= {"source": recording.constant(np.ones(1, np.float32)), "size": 1}
         with checking(recording, sizes, may_sample):
             recording.add(kernel(conversion, "float32", "float32"), arguments, cycles=cycles)
