@@ -24,6 +24,7 @@ from recurra.cpu.matmul.tile import tile_rows
 from recurra.descriptors.transforms import COMPLEX_SIZES
 from recurra.jit import targets
 from recurra.jit.compiler import kernel
+from recurra.runtime.machine import cache_bytes
 from recurra.runtime.memory import round_up
 from recurra.runtime.recording import Recording, Routine
 
@@ -170,7 +171,8 @@ class Winograd(NamedTuple):
         arguments = patch_arguments(recording, problem, blocking, places, x, y)
         if scheme.on_the_fly:
             arguments["transform"] = slabs.transformer(recording, products, problem, weights)
-            arguments |= weights.arguments(c)
+            is_far = places.sizes["v"] > 2 * cache_bytes()
+            arguments |= {**weights.arguments(c), "fetches_v": int(is_far or bool(weights.pack))}
         elif weights.slabs:
             arguments["slabs.address"] = weights.slabs
         else:

@@ -11,7 +11,7 @@ from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, call, loop, when
 from recurra.jit.shuffles import lane_sums
 from recurra.jit.system import opaque
-from recurra.jit.values import I8, Pointer, Value, constant, fma, minimum
+from recurra.jit.values import I8, Pointer, Value, constant, fma, minimum, select, select_pointer
 
 
 def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value, images: Pointer) -> None:
@@ -22,13 +22,14 @@ def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value, images: Po
     product = work.arguments.pointer("product", I8)
     for slab, _, size in tiles.slabs():
         if scheme.on_the_fly:
+            fetches_v = work.integer("fetches_v") > 0
             u = tiles.local("u")
             work.arguments.call("transform", work.thread, u, work.group, first, phase, slab)
             inputs = work.integer("slab") // work.integer("piece_count")
             next_weights = packed_at(
                 work.arguments, tiles.element, width, work.group, first, (slab + 1) * inputs
             )
-            share = inputs * work.integer("input_size") * (1 - work.integer("is_live")) // scheme.positions
+            share = inputs * work.integer("input_size") // scheme.positions
         else:
             index = work.group * work.integer("chunks") + first // chunk
             index = index * work.integer("phase_count") + phase
@@ -39,12 +40,10 @@ def _multiply(tiles: Tiles, first: Value, count: Value, phase: Value, images: Po
             for column in loop(0, count, width):
                 panel = u + (position * u_position + column // width * u_panel)
                 m = tiles.m + (position * m_position + column)
-                # What comes from afar is the next panel or, if U is made here, the next slab's weights.
-                following, amount = (
-                    (next_weights + position * share, share)
-                    if scheme.on_the_fly
-                    else (panel + u_panel, u_panel)
-                )
+                following, amount = panel + u_panel, u_panel
+                if scheme.on_the_fly:  # U is near; what comes from afar is V, or else the next weights
+                    following = select_pointer(fetches_v, v + v_position, next_weights + position * share)
+                    amount = select(fetches_v, v_position, share)
                 steps, ahead = scheme.dot.steps(size), (following, amount * scheme.dot.sum_size)
                 call(product, tiles.count, steps, slab, v, panel, m, *ahead, images, chunk)
 
