@@ -131,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _add_input_options(bench)
     bench.add_argument("--random", type=_positive, metavar="N", help="draw N problems, and list the worst")
     bench.add_argument("--seed", type=int, default=0, help="for --random (default 0)")
-    bench.add_argument("--plot", metavar="FILE.png", help="also draw the ratios as a chart")
+    bench.add_argument("--plot", metavar="FILE.png", help="also draw the times as a chart")
     bench.add_argument("--threads", type=_positive, help="the most threads that any contestant may use")
     bench.add_argument("--rounds", type=_positive, default=5, help="turns for each contestant (default 5)")
     bench.add_argument("--seconds", type=float, default=0.05, help="the length of a turn (default 0.05)")

@@ -1,9 +1,9 @@
-"""A chart of a run's ratios."""
+"""A chart of a run: each row's time before, with the fastest peer, and after, with recurra."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from recurra.bench.report import Result, geometric_mean
+from recurra.bench.report import Result, duration, geometric_mean
 
 
 def check_installed() -> None:
@@ -17,17 +17,21 @@ def draw(results: Sequence[Result], title: str, path: str) -> None:
     timed = sorted((result for result in results if result["ratio"]), key=lambda result: result["ratio"])
     if not timed:
         raise ValueError("no peer is installed, so there is no ratio to plot")
-    figure = Figure(figsize=(7.5, 1.1 + 0.22 * len(timed)), layout="constrained")
-    axes = figure.subplots()
-    ratios = [result["ratio"] for result in timed]
-    bars = axes.barh(range(len(timed)), [ratio - 1 for ratio in ratios], left=1, color="#2a6f97")
-    axes.bar_label(bars, [f" {each['ratio']:.1f}x {each['fastest_peer']}" for each in timed], fontsize=8)
-    axes.set_yticks(range(len(timed)), [result["row"] for result in timed], fontsize=9, parse_math=False)
-    axes.set(xscale="log", xlim=(min(1, *ratios), 2.2 * max(1, *ratios)), ylim=(-0.6, len(timed) - 0.4))
-    ticks = [tick for tick in (0.5, 1, 2, 4, 8, 16, 32, 64) if min(1, *ratios) <= tick <= 2 * max(1, *ratios)]
-    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-    axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"speed against the fastest peer; geometric mean {geometric_mean(timed):.2f}x")
+    figure = Figure(figsize=(7.5, 1.1 + 0.36 * len(timed)), layout="constrained")
+    axes, rows = figure.subplots(), range(len(timed))
+    before = axes.barh([row + 0.2 for row in rows], 1, 0.38, color="#b8c4cc")
+    after = axes.barh(
+        [row - 0.2 for row in rows], [1 / each["ratio"] for each in timed], 0.38, color="#2a6f97"
+    )
+
+    def label(result: Result, library: str) -> str:
+        return f" {library} {duration(result['libraries'][library]['time'])}"
+
+    axes.bar_label(before, [label(each, each["fastest_peer"]) for each in timed], fontsize=8)
+    axes.bar_label(after, [f"{label(each, 'recurra')}, {each['ratio']:.1f}x" for each in timed], fontsize=8)
+    axes.set_yticks(rows, [result["row"] for result in timed], fontsize=9, parse_math=False)
+    axes.set(xticks=[], xlim=(0, 1.4 * max(1, 1 / timed[0]["ratio"])), ylim=(-0.6, len(timed) - 0.4))
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.set_xlabel(f"time, beside the fastest peer's; geometric mean {geometric_mean(timed):.2f}x")
     axes.set_title(title, fontsize=10)
     figure.savefig(path, dpi=110)

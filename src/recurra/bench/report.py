@@ -53,7 +53,7 @@ def measure(heat: Heat, threads: int, rounds: int, seconds: float) -> Result:
     }
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
@@ -67,9 +67,9 @@ def line(result: Result, name_width: int) -> str:
     ours = result["libraries"]["recurra"]
     of_peak = f"{result['share_of_peak']:.0%}" if result["share_of_peak"] else "-"
     share = f"{of_peak:>8} {result['noise']:>6.0%} {ours['error']:>8.1e}"
-    peers = ", ".join(f"{k} {_duration(v['time'])}" for k, v in result["libraries"].items() if k != "recurra")
+    peers = ", ".join(f"{k} {duration(v['time'])}" for k, v in result["libraries"].items() if k != "recurra")
     ratio = f"{result['ratio']:.2f}x" if result["ratio"] else "-"
-    start = f"{result['row']:<{name_width}} {_duration(ours['time']):>10} {ratio:>7}"
+    start = f"{result['row']:<{name_width}} {duration(ours['time']):>10} {ratio:>7}"
     return "; ".join([f"{start} {share}  {peers or 'no peer'}", *result["wrong_peers"]])
 
 
@@ -105,5 +105,5 @@ def summary(results: Sequence[Result]) -> Iterator[str]:
     for result in results:
         for library, timing in result["libraries"].items():
             if "paced" in timing:
-                figures = ", ".join(f"{name} {_duration(value)}" for name, value in timing["paced"].items())
+                figures = ", ".join(f"{name} {duration(value)}" for name, value in timing["paced"].items())
                 yield f"{result['row']} every 10 ms, {library}: {figures}"

@@ -11,7 +11,7 @@ from recurra.torch import base
 from recurra.torch.conv_call import Options
 from recurra.torch.conv_layer import Layer, recorded
 
-_FEW_CHANNELS = 16
+_FEW_CHANNELS = 8
 
 
 class _Convolution(base.Accelerated):
@@ -30,11 +30,9 @@ class _Convolution(base.Accelerated):
 
     @staticmethod
     def gains(module: Any) -> bool:
-        """A thin layer of one tap only moves memory, which PyTorch does as well or better."""
-        inputs, outputs = module.in_channels // module.groups, module.out_channels // module.groups
-        if max(module.kernel_size) > 1:
-            return bool(inputs and outputs)
-        return inputs >= _FEW_CHANNELS and outputs >= (_FEW_CHANNELS if max(module.stride) > 1 else 1)
+        """A strided layer of one tap fills our vectors with neither its pixels nor a few outputs."""
+        skips_pixels = max(module.kernel_size) == 1 < max(module.stride) and not module.transposed
+        return bool(module.in_channels) and module.out_channels >= (_FEW_CHANNELS if skips_pixels else 1)
 
     def _weights(self) -> tuple[Any, Any]:
         own = self._parameters  # a hook or a parametrisation takes the name out, and computes the tensor
