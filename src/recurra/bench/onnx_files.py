@@ -161,8 +161,8 @@ def lines(result: Mapping[str, Any]) -> Iterator[str]:
         "inputs": ", ".join(f"{name} {list(shape)}" for name, shape in result["inputs"].items()),
         "threads": result["threads"],
         "nodes taken": share if taken else "none",
-        "onnxruntime": report._duration(times["onnxruntime"]),
-        "recurra": f"{report._duration(times['recurra'])} ({result['ratio']:.2f}x)",
+        "onnxruntime": report.duration(times["onnxruntime"]),
+        "recurra": f"{report.duration(times['recurra'])} ({result['ratio']:.2f}x)",
         "largest difference": f"{difference:.1e}, in outputs up to {largest:.3g}",
     }
     return (f"{name:<19} {value}" for name, value in facts.items())
