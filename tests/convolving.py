@@ -49,7 +49,8 @@ def exactly(d, x, weight, bias=None):
     pads = [pad for axis in d.axes[::-1] for pad in (axis.before, axis.after)]
     if d.transposed:
         y = getattr(functional, f"conv_transpose{len(d.axes)}d")(x, weight, groups=d.groups, **options)
-        y = functional.pad(y, [-pad for pad in pads])
+        y = functional.pad(y, [max(0, -pad) for pad in pads])  # first, as a crop may reach into it
+        y = functional.pad(y, [min(0, -pad) for pad in pads])
     else:
         x = functional.pad(x, pads, d.padding_mode.replace("zeros", "constant"))
         y = getattr(functional, f"conv{len(d.axes)}d")(x, weight, groups=d.groups, **options)
