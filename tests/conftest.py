@@ -14,7 +14,6 @@ from recurra.cpu.conv import plan as conv_plan
 from recurra.cpu.rnn.stack import _stacks
 from recurra.jit import targets
 from recurra.numpy import call, conv_backward, dropout
-from recurra.operators import small
 from recurra.operators.conv import forward as conv_forward
 from recurra.operators.rnn.prepared import _prepare
 from recurra.runtime import machine
@@ -36,7 +35,6 @@ def kernel_cache(tmp_path_factory):
 
 def _forget_jobs():
     for cache in (
-        small._part,
         _stacks,
         _prepare,
         stack_of,
@@ -49,7 +47,6 @@ def _forget_jobs():
         conv_plan._variants,
         conv_plan.blockings,
         conv_forward._plan,
-        conv_forward._signature,
     ):
         cache.cache_clear()
 

@@ -13,7 +13,6 @@ import recurra
 from recurra.cpu.conv import plan
 from recurra.cpu.conv.direct.planar import Planar
 from recurra.numpy import conv_backward
-from recurra.operators.conv import forward
 
 
 def prefer(monkeypatch, rank):
@@ -30,7 +29,6 @@ def prefer(monkeypatch, rank):
             return choose(d, problem, setting, integers)
 
     monkeypatch.setattr(plan, "_choose", functools.cache(functools.wraps(choose)(chosen)))
-    monkeypatch.setattr(forward, "_signature", functools.cache(forward._signature.__wrapped__))
     conv_backward._calls.cache_clear()
 
 

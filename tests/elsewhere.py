@@ -110,11 +110,9 @@ def through_graph(given, indices):
         graph.adaptive_pool(x, "mean", (2, 5)),
         graph.gather(graph.permute(x, (0, 3, 1, 2)), 2, chosen),
     ]
-    sized, recording = builder.finish(results).sized(), Recording(2)
+    sized = builder.finish(results).sized()
     arrays = [given, indices, *(np.empty(layout.shape, layout.dtype) for layout in sized.outputs)]
-    slots = [recording.slot(str(number), each.nbytes) for number, each in enumerate(arrays)]
-    sized.emit(recording, slots[:2], slots[2:])
-    assert PreparedCall(recording).run(*map(address, arrays)) == 0
+    assert sized.prepare(2).run(*map(address, arrays)) == 0
     return arrays[2:]
 
 

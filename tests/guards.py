@@ -9,6 +9,7 @@ import numpy as np
 from recurra.runtime import memory
 from recurra.runtime.call import PreparedCall
 from recurra.runtime.recording import Recording
+from recurra.runtime.sizes import derive
 
 _libc = ctypes.CDLL(None)
 _sides = itertools.count()
@@ -62,7 +63,7 @@ def install(monkeypatch):
         return outcome
 
     def guarded_scratch(self, size):
-        return self.constant(guarded_bytes(memory.round_up(size, 8)))
+        return self.constant(derive(lambda size: guarded_bytes(memory.round_up(size, 8)), size))
 
     def guarded_block(self, size):
         self.size, self._owner = size, guarded_bytes(memory.round_up(size, 8))

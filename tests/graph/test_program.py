@@ -8,9 +8,8 @@ from torch.nn import functional
 from recurra import RNN, RNNDescriptor, graph, ops
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import compiler
-from recurra.runtime.call import PreparedCall
+from recurra.runtime import tuning
 from recurra.runtime.pool import own_team
-from recurra.runtime.recording import Recording
 
 
 def normal(*shape):
@@ -18,12 +17,9 @@ def normal(*shape):
 
 
 def run(program, sizes, *arrays):
-    sized, recording = program.sized(sizes), Recording(2)
-    inputs = [recording.slot(f"x{i}", each.nbytes) for i, each in enumerate(arrays)]
-    outputs = [recording.output(f"y{i}", layout).address for i, layout in enumerate(sized.outputs)]
-    sized.emit(recording, inputs, outputs)
+    sized = program.sized(sizes)
     results = [np.empty(layout.shape, layout.dtype) for layout in sized.outputs]
-    assert PreparedCall(recording, own_team).run(*(each.ctypes.data for each in (*arrays, *results))) == 0
+    assert sized.prepare(2, own_team).run(*(each.ctypes.data for each in (*arrays, *results))) == 0
     return results
 
 
@@ -55,6 +51,55 @@ def test_convolution_then_lstm_then_convolution_is_one_foreign_call(monkeypatch)
         expected = functional.conv1d(torch.from_numpy(y).permute(1, 2, 0), torch.from_numpy(last))
         np.testing.assert_allclose(found[0], expected, atol=1e-5)
         np.testing.assert_allclose(found[1], h, atol=1e-5)
+
+
+def pooled_and_normalised(packed=None):
+    """A program for any length, and what PyTorch gives."""
+    first, last, builder = normal(32, 16, 7) / 10, normal(32, 8, 4) / 8, graph.Builder(packed)
+    x = convolve(builder.input((1, 16, builder.size(3000)), "float32"), first, padding=6, dilation=2)
+    x = graph.pool(graph.normalize(x, [2], 1e-5), "mean", [3], [2], [(0, 0)], [1])
+    y = convolve(graph.pad(x, {2: (1, 0)}, "reflect"), last, stride=2, transposed=True)
+
+    def expected(given):
+        x = functional.conv1d(torch.from_numpy(given), torch.from_numpy(first), padding=6, dilation=2)
+        x = functional.pad(functional.avg_pool1d(functional.instance_norm(x), 3, 2), (1, 0), "reflect")
+        return functional.conv_transpose1d(x, torch.from_numpy(last), stride=2)
+
+    return builder.finish([y]), expected
+
+
+def test_a_new_length_fills_in_a_pattern_and_gets_the_bits_of_its_own_recording(guard_pages, monkeypatch):
+    (program, expected), emit, emitted = pooled_and_normalised(), graph.Sized.emit, []
+    monkeypatch.setattr(graph.Sized, "emit", lambda *given: emitted.append(length) or emit(*given))
+    for length in (3000, 3001, 2600, 3333, 3900, 9000, 8111, 2999):
+        given = normal(1, 16, length)
+        (found,) = run(program, [length], given)
+        np.testing.assert_allclose(found, expected(given), atol=2e-5)
+    assert emitted == [3000, 3001, 9000]
+    np.testing.assert_array_equal(found, run(pooled_and_normalised()[0], [length], given)[0])
+
+
+def test_a_length_that_stays_hot_gets_its_own_recording(monkeypatch):
+    monkeypatch.setattr(tuning, "_FIRST_REST_CYCLES", 0)
+    (program, expected), given = pooled_and_normalised(), normal(1, 16, 2500)
+    *_, sized = every = [program.sized([length]) for length in (3000, 3001, 2500)]
+    *_, call = [each.prepare(2) for each in every]
+    found = np.empty(sized.outputs[0].shape, np.float32)
+    assert "3001" in call.notes[0]
+    for _ in range(12):
+        call.run(given.ctypes.data, found.ctypes.data)
+    assert "2500" in call.notes[0]
+    np.testing.assert_allclose(found, expected(given), atol=2e-5)
+
+
+@pytest.mark.parametrize("saves_memory", [False, True])
+def test_saving_memory_keeps_no_transformed_weights(saves_memory):
+    (program, expected), given = (
+        pooled_and_normalised(packed := graph.Packed(saves_memory)),
+        normal(1, 16, 3000),
+    )
+    np.testing.assert_allclose(run(program, [3000], given)[0], expected(given), atol=2e-5)
+    assert any(each._forms for each in packed._snapshots.values()) != saves_memory
 
 
 def test_a_densely_connected_block_copies_nothing(guard_pages):

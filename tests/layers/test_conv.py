@@ -11,6 +11,7 @@ from recurra.jit import compiler
 from recurra.operators.conv.forward import convolve
 from recurra.operators.conv.weights import PackedWeights
 from recurra.runtime.buffers import Layout
+from recurra.runtime.call import PreparedCall
 from recurra.runtime.recording import Recording
 
 WEIGHT, X = normal(20, 9, 3, 3), normal(2, 9, 6, 11)
@@ -53,7 +54,7 @@ def test_scratch_does_not_grow_with_the_image(kernel, sides):
         recording, layout = Recording(2), Layout.channels_last((8, 64, *[side] * len(kernel)), "float32")
         weights = PackedWeights(d, normal(*d.weight_shape))
         convolve(recording, d, recording.input("x", layout), recording.output("y", layout), weights)
-        assert recording.finish().workspace_bytes < 3 << 20
+        assert PreparedCall(recording).workspace_bytes < 3 << 20
 
 
 @pytest.mark.parametrize("layout, inputs", [("nchw", 47), ("nhwc", 1)])

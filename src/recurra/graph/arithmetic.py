@@ -16,7 +16,6 @@ from recurra.graph.moves import (
     reshape,
     with_rank,
 )
-from recurra.graph.sizes import Shape
 from recurra.graph.tensors import (
     Broadcast,
     Convolution,
@@ -28,6 +27,7 @@ from recurra.graph.tensors import (
     Unsupported,
     leaf,
 )
+from recurra.runtime.sizes import Shape
 
 
 def _is_fusable(tensor: Tensor) -> bool:

@@ -9,7 +9,6 @@ from recurra.descriptors.conv import Axis, ConvDescriptor
 from recurra.descriptors.rnn import RNNDescriptor
 from recurra.graph.arithmetic import along_channels, elementwise
 from recurra.graph.moves import broadcast, check_floats, constant, permute, reshape
-from recurra.graph.sizes import Dim, Shape, Symbol, derive, example
 from recurra.graph.tensors import (
     Broadcast,
     Concatenation,
@@ -20,6 +19,7 @@ from recurra.graph.tensors import (
     Window,
 )
 from recurra.runtime.memory import Array
+from recurra.runtime.sizes import Dim, Shape, Symbol, derive, example
 
 _PADDING_MODES = {"constant": "zeros", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _LONG = 1 << 40  # a side that any layer accepts

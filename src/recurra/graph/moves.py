@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from recurra.graph.sizes import Dim, Shape, Symbol, derive, is_one, reveal
 from recurra.graph.tensors import (
     Broadcast,
     Concatenation,
@@ -22,6 +21,7 @@ from recurra.graph.tensors import (
     Window,
 )
 from recurra.operators.small import Taps
+from recurra.runtime.sizes import Dim, Shape, Symbol, derive, is_one, reveal
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from recurra.graph import tensors as kinds
-from recurra.graph.sizes import Dim
 from recurra.graph.tensors import Operation, Tensor
 from recurra.graph.views import Memory, View, dense_strides, inner_axis, reshaped_strides
+from recurra.runtime.sizes import Dim
 
 _CHANNELS = 1
 _FEWEST_CHANNELS = 8  # with fewer, a tensor that no convolution makes may keep its layout
@@ -134,12 +134,16 @@ class Placement:
             self._views[y] = View.scratch(y.shape, y.dtype, self._inner[y])
         return self._views[y]
 
+    def view_of_input(self, x: Tensor) -> View:
+        assert type(x.maker) is kinds.Input
+        return View(Memory("input", self._inputs[x]), 0, x.shape, x.maker.strides, x.dtype)
+
     def _view(self, operation: Operation) -> View | None:
         """Of an operation that needs no kernel."""
         y = operation.results[0]
         match operation:
-            case kinds.Input(strides=strides):
-                return View(Memory("input", self._inputs[y]), 0, y.shape, strides, y.dtype)
+            case kinds.Input():
+                return self.view_of_input(y)
             case kinds.Constant(value=value):
                 return View(Memory("constant", value), 0, y.shape, dense_strides(y.shape), y.dtype)
             case kinds.Derived(symbol=symbol):

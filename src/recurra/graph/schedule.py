@@ -6,8 +6,8 @@ alive at once, and each is still in a cache when it is read.
 
 import math
 
-from recurra.graph.sizes import example
 from recurra.graph.tensors import Operation, Tensor
+from recurra.runtime.sizes import example
 
 _SMALL = 8  # an input that is this many times smaller than another is made last, just before it is read
 

@@ -1,27 +1,24 @@
 """From a placed operation to the operator that emits its kernels."""
 
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from recurra.cells.graph import Node, rebuild
 from recurra.cpu.fused import NOTHING, VALUE, Fused, operand
 from recurra.cpu.rnn.stack import stack_for
 from recurra.graph import tensors as kinds
+from recurra.graph.packed import Packed
 from recurra.graph.placement import Copy, Step
-from recurra.graph.sizes import example
 from recurra.graph.tensors import Formula, Tensor, leaf
 from recurra.graph.views import View
 from recurra.operators import small
 from recurra.operators.conv import forward as convolution
-from recurra.operators.conv import weights as convolution_weights
 from recurra.operators.rnn import recurrence
-from recurra.operators.rnn import weights as recurrent_weights
 from recurra.runtime.buffers import Buffer
-from recurra.runtime.memory import Array, address
 from recurra.runtime.recording import Recording
+from recurra.runtime.sizes import example
 
 Places: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], str]  # a `View`, as places on a tape
-Packed: TypeAlias = MutableMapping[Hashable, Any]
 Buffers: TypeAlias = Sequence[Buffer]  # by the numbers of the views
 Values: TypeAlias = Callable[[Any], Any]  # of symbols
 Emit: TypeAlias = Callable[[Recording, Buffers, Values], None]
@@ -41,17 +38,6 @@ def _fused(
     return lambda buffers: Fused(node, tuple([buffers[each] for each in numbers]))
 
 
-def _packed_once(
-    packed: Packed, descriptor: Hashable, arrays: Sequence[Array], pack: Callable[[], Any]
-) -> Any:
-    """The mapping may hold its values weakly."""
-    key = (descriptor, *[(address(each), each.shape, each.strides) for each in arrays])
-    if (snapshot := packed.get(key)) is None:
-        snapshot = packed[key] = pack()
-        snapshot.sources = arrays  # so that no others can take their addresses
-    return snapshot
-
-
 def _convolution(operation: kinds.Convolution, number: Numbering, packed: Packed) -> Emit:
     descriptor, array = operation.descriptor, operation.weights.array
     x, y = number(operation.x), number(operation.results[0])
@@ -60,15 +46,8 @@ def _convolution(operation: kinds.Convolution, number: Numbering, packed: Packed
         _fused(operation.after, number, operation.sums),
     )
     plan_for = tuple(map(example, operation.x.shape))  # so that another length compiles and packs nothing
-    if array is None:
-        live, snapshot = number(operation.weights), None
-    else:
-        snapshot = _packed_once(
-            packed,
-            descriptor,
-            [array],
-            lambda: convolution_weights.PackedWeights(descriptor, array, is_in_model=True),
-        )
+    live = number(operation.weights) if array is None else 0
+    snapshot = None if array is None else packed.convolution(descriptor, array)
 
     def emit(recording: Recording, buffers: Buffers, _: Values) -> None:
         weights = buffers[live] if snapshot is None else snapshot
@@ -80,11 +59,8 @@ def _convolution(operation: kinds.Convolution, number: Numbering, packed: Packed
 
 
 def _recurrence(operation: kinds.Recurrence, number: Numbering, packed: Packed, read: set[Tensor]) -> Emit:
-    descriptor, arrays = operation.descriptor, operation.weights
-    snapshot = _packed_once(
-        packed, descriptor, [*arrays.values()], lambda: recurrent_weights.PackedWeights(descriptor, arrays)
-    )
-    stack = stack_for(descriptor, live=False)
+    snapshot = packed.recurrence(operation.descriptor, operation.weights)
+    stack = stack_for(operation.descriptor, live=False)
     inputs = {name: number(tensor) for name, tensor in operation.given.items()}
     names = ["y", *(f"final{index}" for index in range(len(operation.results) - 1))]
     results = {name: number(y) for name, y in zip(names, operation.results, strict=True) if y in read}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from recurra.cells.graph import Node, in_order, rebuild
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.descriptors.rnn import RNNDescriptor
-from recurra.graph.sizes import Dim, Shape
 from recurra.runtime.memory import Array
+from recurra.runtime.sizes import Dim, Shape
 
 _numbers = itertools.count()
 

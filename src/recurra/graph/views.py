@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra.graph.sizes import Dim, Shape, example
+from recurra.runtime.sizes import Dim, Shape, example
 
 
 class Memory:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from recurra.graph.moves import resample
-from recurra.graph.sizes import Dim, derive
 from recurra.graph.tensors import Tensor, Unsupported
 from recurra.operators.small import Taps
+from recurra.runtime.sizes import Dim, derive
 
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 ROUNDINGS: dict[str, Callable[..., Any]] = {

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import graphlib
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from recurra.graph import Packed
 from recurra.onnx.files import subgraphs
 from recurra.runtime.memory import Array
 
@@ -85,6 +86,28 @@ class Node:
         return "." not in self.operator and not self.graphs and not self.operator.startswith(_UNREPEATABLE)
 
 
+class Weights(Mapping[str, Array]):
+    """A model's long constants. Of one that a layer has packed, only the packed form is kept."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, Array | Callable[[], Array]] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        return found() if callable(found := self.held[name]) else found
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.held
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.held])
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+    def hand_over(self, packed: Packed) -> None:
+        self.held |= packed.take_over({n: each for n, each in [*self.held.items()] if not callable(each)})
+
+
 class Model:
     """The nodes that the last of `scopes` needs, in an order in which they can run.
 
@@ -101,7 +124,7 @@ class Model:
         self.opset = max(
             [each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")] or [0]
         )
-        self.weights: dict[str, Array] = {}
+        self.weights = Weights()  # the models of its branches share them
         self.tensors: dict[str, TensorProto] = {}
         self._sparse: dict[str, onnx.SparseTensorProto] = {}
         self.replaceable: list[str] = [tensor.name for tensor in proto.graph.initializer]  # by the options
@@ -122,10 +145,10 @@ class Model:
         is_here = tensor.data_location != TensorProto.EXTERNAL
         if is_here and math.prod(tensor.dims) > LONGEST_SETTING and tensor.data_type in PLAIN_ELEMENTS:
             self.tensors.pop(name, None)
-            self.weights[name] = numpy_helper.to_array(tensor)
+            self.weights.held[name] = numpy_helper.to_array(tensor)
             self.weights[name].flags.writeable = False
         else:
-            self.weights.pop(name, None)
+            self.weights.held.pop(name, None)
             self.tensors[name] = _detached(tensor)
             self.tensors[name].name = name
 
@@ -176,11 +199,7 @@ class Model:
     def following(self, choices: Mapping[Node, bool]) -> Model:
         """This model, with each of some If nodes replaced by the branch that its condition chooses."""
         model = copy.copy(self)
-        model.weights, model.tensors, model._sparse = (
-            dict(self.weights),
-            dict(self.tensors),
-            dict(self._sparse),
-        )
+        model.tensors, model._sparse = dict(self.tensors), dict(self._sparse)
         model.conditions = self.conditions | {node.input(0): choice for node, choice in choices.items()}
         nodes = []
         for node in self.nodes:
@@ -188,7 +207,7 @@ class Model:
                 nodes.append(node)
                 continue
             branch = _detached(node.attributes["then_branch" if choices[node] else "else_branch"])
-            prefix = f"{node.writes[0]}/branch/"  # branches of different nodes may use the same names
+            prefix = f"{node.writes[0]}/{choices[node]}/"  # other branches may use the same names
             _rename(branch, {name: prefix + name for name in _own_names(branch)})
             for inner in branch.node:
                 inner.name = inner.name and prefix + inner.name

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from recurra import graph
 from recurra.onnx.leftovers import Leftovers
 from recurra.onnx.model import Model
 from recurra.onnx.options import Options
@@ -22,6 +23,7 @@ from recurra.runtime.memory import Array
 _Found = tuple[Plan, list[Array] | None]  # with the results of its run
 
 _MOST_PLANS = 16
+_SMALL_MODEL = 8 << 20  # bytes of weights; Winograd's forms of them take up to nine times as many
 _GUESSED_LENGTH = 64
 
 
@@ -35,7 +37,11 @@ class Planner:
             raise ValueError(f"its input {odd[0]!r} is not a tensor of plain numbers")
         self._switches = self.survey.switches * any(node.operator == "If" for node in model.nodes)
         self._threads = min(options.threads, machine.available_cpus())
-        self._shared, self._sessions = Shared(allow_tf32), dict[Any, Leftovers]()
+        is_large = sum(each.nbytes for each in model.weights.values()) > _SMALL_MODEL
+        self._shared, self._sessions = (
+            Shared(allow_tf32, graph.Packed(is_large)),
+            dict[Any, Leftovers](),
+        )
         self._plans: list[Plan] = []
         self._chosen: Signatures[Plan] = Signatures()
         self._planning, self._whole = threading.Lock(), None

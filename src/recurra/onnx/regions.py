@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,13 +15,12 @@ from recurra.onnx import lowering
 from recurra.onnx.lowering.calls import FLOATS, Known, as_tensor
 from recurra.onnx.model import LONGEST_SETTING, Node
 from recurra.onnx.survey import Seen, Survey
-from recurra.runtime import memory, tuning
+from recurra.runtime import memory
 from recurra.runtime.buffers import Layout
 from recurra.runtime.call import PreparedCall, Signatures
 from recurra.runtime.machine import session_threads
 from recurra.runtime.memory import Array
 from recurra.runtime.pool import own_team
-from recurra.runtime.recording import Recording
 
 _LARGE_OUTPUT = 1 << 18  # bytes, from which fresh pages cost more than a lease
 _MOST_GRAPHS = 8  # of one region, for sizes that differ in kind
@@ -38,7 +36,7 @@ class Shared:
     """What all of a session's regions have in common."""
 
     allow_tf32: bool
-    packed: MutableMapping[Any, Any] = field(default_factory=weakref.WeakValueDictionary)
+    packed: graph.Packed
     read_weights: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -132,6 +130,7 @@ class Trace:
             raise Unsupported("a result is a tensor of integers")
         self.results, self.program = list(tensors), self.builder.finish([*tensors.values()])
         del self._values, self._seen, self.builder
+        self.survey.model.weights.hand_over(self._shared.packed)
 
     def sized(self, values: Mapping[str, Array]) -> graph.Sized | None:
         """None if these inputs need another graph."""
@@ -200,20 +199,11 @@ class Region:
 
     def _prepare(self, values: Mapping[str, Array], threads: int) -> _Prepared:
         trace, sized = self._sized(values)
-        sizes = [values[name].nbytes for name in trace.arrays]
-
-        def record(recording: Recording) -> None:
-            inputs = [recording.slot(f"input{number}", size) for number, size in enumerate(sizes)]
-            outputs = [
-                recording.output(f"output{number}", each).address for number, each in enumerate(sized.outputs)
-            ]
-            sized.emit(recording, inputs, outputs)
-
         fitting = 0 if trace.fixed_values else _MOST_STEPS_KEPT // (1 + len(trace.program.steps))
         self._prepared.MOST = min(Signatures.MOST, _MOST_GRAPHS + fitting)
         token = session_threads.set(threads)  # for packing the weights
         try:
-            call = tuning.prepare(record, threads, own_team)
+            call = sized.prepare(threads, own_team)
         finally:
             session_threads.reset(token)
         outputs = list(zip(trace.results, map(_allocator, sized.outputs), strict=True))
@@ -224,9 +214,8 @@ class Region:
 
     def run(self, values: dict[str, Array], threads: int, run_options: Any) -> None:
         """`values` are dense arrays, of the types that the model gives them."""
-        signature: list[Any] = [
-            threads
-        ]  # plain loops are quicker than comprehensions, which counts in a stream
+        # Plain loops are quicker than comprehensions, which counts in a stream.
+        signature: list[Any] = [threads]
         for name in self.reads:
             signature.append(values[name].shape)
         for name in self._read_ahead:

@@ -40,11 +40,7 @@ class Survey:
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self._options = model, options
-        self._weights = {
-            name: array
-            for name, array in model.weights.items()
-            if name in model.used and name not in model.external
-        }
+        self._weights = [name for name in model.weights if name in model.used and name not in model.external]
         inner = [name for node in model.nodes for name in node.writes if name not in model.outputs]
         self.session = self._start(
             (node.proto for node in model.nodes), [*model.declared_outputs, *untyped(inner)], "types"
@@ -87,9 +83,9 @@ class Survey:
         model = self.model
         weights = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in self._weights.items()
+            for name, array in zip(self._weights, map(model.stored, self._weights), strict=True)
         ]
-        constants = [name for name in model.used if name not in self._weights]
+        constants = model.used.difference(self._weights)
         return self._options.start(model.part(nodes, [*model.inputs, *weights], outputs, constants), purpose)
 
     @functools.cached_property
@@ -125,8 +121,9 @@ class Survey:
     def look(self, feeds: Mapping[str, Array], run_options: Any) -> Seen:
         """Run the model once."""
         session, measured, fetched = self._measuring
+        weights = {name: self.model.weights[name] for name in self._weights}
         try:
-            results = session.run(None, {**feeds, **self._weights}, run_options)
+            results = session.run(None, {**feeds, **weights}, run_options)
         except Exception as error:  # ONNX Runtime's have no common base
             raise Refused(error) from None
         self.__dict__.pop("_measuring", None)  # it is large, and seldom needed again
@@ -140,10 +137,11 @@ class Survey:
 
     def constant(self, name: str) -> Array | None:
         """None if it is of a type that we do not compute with."""
-        if name not in self._constants:
-            tensor = self.model.tensors.get(name)
-            if name in self.model.weights or (tensor and tensor.data_type in PLAIN_ELEMENTS):
-                self._constants[name] = self.model.stored(name)
+        if name in self.model.weights:
+            return self.model.weights[name]
+        tensor = self.model.tensors.get(name)
+        if name not in self._constants and tensor and tensor.data_type in PLAIN_ELEMENTS:
+            self._constants[name] = self.model.stored(name)
         return self._constants.get(name)
 
     def following(self, seen: Seen) -> Survey | None:

@@ -75,10 +75,13 @@ def checking(recording: Recording, sizes: Sequence[int], may_sample: bool) -> It
     recording.next_round()
     yield
     period, blocks = 1, sum(map(_blocks, sizes))
-    if may_sample and not is_always_whole(sizes):
-        job = recording.finish()
-        if blocks * _CYCLES_A_BLOCK > _WHOLE_SHARE * job.cycles:
-            period = int(blocks / max(1, _SAMPLE_SHARE * job.cycles / job.threads / _CYCLES_A_BLOCK))
+    if (
+        may_sample
+        and not is_always_whole(sizes)
+        and blocks * _CYCLES_A_BLOCK > _WHOLE_SHARE * recording.cycles
+    ):
+        duration = recording.cycles / recording.useful_threads
+        period = int(blocks / max(1, _SAMPLE_SHARE * duration / _CYCLES_A_BLOCK))
     recording.round = own_round
     _emit(recording, slots, sizes, period, stores=False)
     recording.finish_rounds()

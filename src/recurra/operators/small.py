@@ -1,9 +1,12 @@
-"""The operators between layers. They take arrays with any strides, and no result may overlap an operand."""
+"""The operators between layers. They take arrays with any strides, and no result may overlap an operand.
+
+Sizes, strides and tables may be symbols.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from recurra.jit.compiler import kernel
 from recurra.runtime.buffers import Buffer, Layout
 from recurra.runtime.memory import Array
 from recurra.runtime.recording import Recording
+from recurra.runtime.sizes import derive, example, reveal
 
 BAD_INDEX = kernels.BAD_INDEX
 COPY = operand(0).node
@@ -46,31 +50,10 @@ def _axes(shape: Sequence[int], layouts: Sequence[Layout]) -> list[walk.Axis]:
     return list(zip(shape, *columns, strict=True))
 
 
-@functools.lru_cache(2048)
-def _part(
-    emit: Callable[..., None], node: Node, layouts: tuple[Layout, ...], threads: int, *settings: Any
-) -> Recording:
-    """Its slots are y and the operands. A graph has many steps that differ in nothing else."""
-    part = Recording(threads)
-    y, *operands = (Buffer(part.slot(f"array{number}"), layout) for number, layout in enumerate(layouts))
-    emit(part, y, Fused(node, tuple(operands)), *settings)
-    return part
-
-
-def _include(
-    recording: Recording, emit: Callable[..., None], y: Buffer, formula: Fused, *settings: Any
-) -> None:
-    if all(y.layout.shape):
-        addresses, layouts = zip(y, *formula.operands, strict=True)
-        recording.include(_part(emit, formula.node, layouts, recording.threads, *settings), addresses)
-
-
 def elementwise(recording: Recording, y: Buffer, formula: Fused) -> None:
     """y = the formula, which is of its operands alone."""
-    _include(recording, _elementwise, y, formula)
-
-
-def _elementwise(recording: Recording, y: Buffer, formula: Fused) -> None:
+    if not all(y.layout.shape):
+        return None
     addresses, layouts = zip(y, *formula.operands, strict=True)
     axes = walk.with_long_axis_last(walk.merged(_axes(y.layout.shape, layouts)), len(layouts))
     dtypes = tuple([each.dtype for each in layouts])
@@ -100,10 +83,8 @@ def _turned_axis(axes: list[walk.Axis], lanes: int) -> int | None:
 
 def reduce(recording: Recording, kind: str, y: Buffer, shape: tuple[int, ...], formula: Fused) -> None:
     """y = the "sum", "mean", "max" or "min" of a formula of `shape`, over the axes where y has size 1."""
-    _include(recording, _reduction, y, formula, kind, shape)
-
-
-def _reduction(recording: Recording, y: Buffer, formula: Fused, kind: str, shape: tuple[int, ...]) -> None:
+    if not all(y.layout.shape):
+        return
     if not all(shape):
         raise ValueError(f"a {kind} is over shape {shape}; expected at least one number")
     axes = _axes(shape, [y.layout, *[each.layout for each in formula.operands]])
@@ -146,7 +127,7 @@ def _total_blocks(
         axes.insert(0, (parts, part_stride, *[block * stride for stride in strides]))
         arguments |= {f"reduced_stride{number}": stride for number, stride in enumerate(strides)}
         code = kernel(kernels.reduce_across, kind, formula.node, dtypes, len(axes))
-        cycles *= min(block, length)
+        cycles *= min(block, example(length))
         walk.record(recording, code, addresses, axes, cycles, block=block, length=length, **arguments)
 
     if is_partial:
@@ -155,11 +136,23 @@ def _total_blocks(
         _total_blocks(recording, kind, y, kept, walk.merged(left, leader=1), Fused(COPY, (result,)), divisor)
 
 
-class Taps(NamedTuple):
+@dataclass(eq=False)
+class Taps:
     """Along one axis, which inputs each result takes and with what weights. Both are [results, taps]."""
 
     indices: Array
     weights: Array | None = None
+
+    def count(self) -> int:
+        return int(self.indices.shape[1])
+
+    def checked_indices(self, inputs: int, results: int) -> Array:
+        if len(self.indices) != results or self.indices.min() < 0 or self.indices.max() >= inputs:
+            raise ValueError(f"the indices of an axis do not fit its {inputs} inputs and {results} results")
+        return np.ascontiguousarray(self.indices, np.int64)
+
+    def weights_as(self, dtype: str) -> Array:
+        return np.broadcast_to(self.weights, self.indices.shape).astype(dtype, "C")  # type: ignore[arg-type]
 
 
 def resample(recording: Recording, kind: str, y: Buffer, x: Buffer, tables: dict[int, Taps]) -> None:
@@ -167,14 +160,12 @@ def resample(recording: Recording, kind: str, y: Buffer, x: Buffer, tables: dict
     if not all(y.layout.shape):
         return
     found = {}
-    for axis, (indices, weights) in tables.items():
-        size = x.layout.shape[axis]
-        if len(indices) != y.layout.shape[axis] or indices.min() < 0 or indices.max() >= size:
-            raise ValueError(f"the indices of axis {axis} do not fit its {size} inputs and their results")
-        address = recording.constant(np.ascontiguousarray(indices, np.int64))
-        if kind == "sum":
-            weights = np.broadcast_to(weights, indices.shape).astype(sum_type(x.layout.dtype), "C")  # type: ignore[arg-type]
-        found[axis] = (address, 0 if weights is None else recording.constant(weights), indices.shape[1])
+    for axis, taps in tables.items():
+        indices = derive(Taps.checked_indices, taps, x.layout.shape[axis], y.layout.shape[axis])
+        weights = kind == "sum" and recording.constant(
+            derive(Taps.weights_as, taps, sum_type(x.layout.dtype))
+        )
+        found[axis] = (recording.constant(indices), weights, reveal(derive(Taps.count, taps)))
     _resample(recording, kind, y, x, found)
 
 
@@ -215,7 +206,9 @@ def look_up(recording: Recording, y: Buffer, x: Buffer, axis: int, indices: Buff
         raise ValueError(f"the indices are {indices.layout}; expected {count} dense integers")
     table = recording.scratch(8 * count)
     arguments = {"indices": indices.address, "table": table, "count": count, "size": x.layout.shape[axis]}
-    recording.add(kernel(kernels.check_indices, indices.layout.itemsize), arguments, cycles=2 * count)
+    recording.add(
+        kernel(kernels.check_indices, indices.layout.itemsize), arguments, cycles=2 * example(count)
+    )
     recording.finish_rounds()
     if all(y.layout.shape):
         _resample(recording, "copy", y, x, {axis: (table, 0, 1)})

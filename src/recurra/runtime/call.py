@@ -1,18 +1,18 @@
 """The prepared call: a finished recording, which runs on new buffers as one foreign call."""
 
-import array
 import copy
 import functools
 import logging
 import struct
-from collections.abc import Callable, Hashable
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from recurra.runtime import memory
 from recurra.runtime.openmp import default_team
 from recurra.runtime.pool import Pool, own_team
 from recurra.runtime.program import PAUSED, Frame
 from recurra.runtime.recording import Recording
+from recurra.runtime.sizes import value_of
 
 log = logging.getLogger("recurra")
 _is_logging = log.isEnabledFor
@@ -24,15 +24,21 @@ _small_workspaces: list[memory.Block] = []
 class PreparedCall:
     """Runs a recording. It keeps nothing from run to run, so any number of threads can share it.
 
-    `team` gives the pool whose threads should run it.
+    `team` gives the pool whose threads should run it. `values` are as for `Recording.finish`.
     """
 
-    def __init__(self, recording: Recording, team: Callable[[], Pool] = default_team) -> None:
+    def __init__(
+        self, recording: Recording, team: Callable[[], Pool] = default_team, values: Sequence[Any] = ()
+    ) -> None:
         self._team, self._most_threads = team, recording.threads
-        program, self.workspace_bytes, self.threads, self.cycles = recording.finish()
-        self.slots, self.notes, self._kept = tuple(recording.slots), recording.notes, recording.kept
-        self._program = array.array("q", program)
-        self._address = self._program.buffer_info()[0]
+        self._program, self.workspace_bytes = recording.finish(values)
+        self.threads, self.cycles, self.notes = (
+            recording.useful_threads,
+            int(recording.cycles),
+            recording.notes,
+        )
+        self.slots = [slot._replace(nbytes=value_of(slot.nbytes, values)) for slot in recording.slots]
+        self._address, self._kept = memory.address(self._program), (recording.kept, values)
         self._pack_frame = struct.Struct(f"{len(Frame) + len(self.slots)}Q").pack
         self._alone = own_team()  # it needs no workers for one thread, so it serves a forked child too
 

@@ -1,5 +1,6 @@
 """Aligned blocks of memory, kept between calls because fresh pages cost more than small kernels do."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -91,6 +92,10 @@ def borrow(size: int) -> Block:
             except ValueError:  # another thread took it
                 continue
             return block
+    for block in _idle[::-1]:  # those that an input has outgrown
+        if size // 2 < block.size < size:
+            with contextlib.suppress(ValueError):
+                _idle.remove(block)
     return Block(size + size // 8)  # room for a slightly longer input next time
 
 

@@ -2,6 +2,8 @@
 
 Arguments are plain integers. An address that changes between runs is relative to a slot, which each run
 fills in, so adding bytes to an argument moves a pointer whether it is absolute or not.
+
+Arguments and sizes of memory may also be symbols (see `sizes`). One recording then serves many sizes.
 """
 
 import functools
@@ -9,11 +11,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from recurra.jit.compiler import Kernel
 from recurra.runtime import choices, memory
 from recurra.runtime.buffers import Buffer, Layout
 from recurra.runtime.lifetimes import Lifetime, place
 from recurra.runtime.program import COUNTER_WORDS, SLOT_SHIFT, Frame, Program, Queue
+from recurra.runtime.sizes import Symbol, derive, value_of
 
 LONGEST_TASK = 20_000_000  # cycles; a job can pause only between tasks
 _WORTH_A_THREAD = 4000  # cycles of one kernel
@@ -45,11 +50,12 @@ Named: TypeAlias = Mapping[str, int | Routine]
 Option = TypeVar("Option")
 
 
-class Finished(NamedTuple):
-    program: list[int]
-    workspace_bytes: int
-    threads: int
-    cycles: int
+class _Draft(NamedTuple):
+    """A program that lacks the values of its symbols, and the offsets of its scratch."""
+
+    words: memory.Array
+    symbols: memory.Array  # (position, place on the tape) for each
+    scratch: memory.Array  # (position, piece) for each argument that points into one
 
 
 class Recording:
@@ -115,7 +121,7 @@ class Recording:
     def constant(self, values: memory.Array) -> int:
         """The address of an array that the job keeps alive."""
         self.kept.append(values)
-        return memory.address(values)
+        return derive(memory.address, values)
 
     def choose(self, key: str, options: Sequence[Option]) -> Option:
         """One of some plans with the same bits, best guess first; see `tuning`. `key` names the problem."""
@@ -176,8 +182,8 @@ class Recording:
         return start
 
     def _point_to_scratch(self, position: int, argument: int, round_: int) -> None:
-        piece, offset = divmod(argument - _LOWEST_SCRATCH, 1 << SLOT_SHIFT)
-        self._arguments[position] = offset - _HALF_A_SLOT
+        piece = int((argument - _LOWEST_SCRATCH) // (1 << SLOT_SHIFT))
+        self._arguments[position] = argument - ((_FIRST_SCRATCH_SLOT + piece) << SLOT_SHIFT)
         self._scratch_places.append((position, piece))
         self._scratch[piece].include(round_)
 
@@ -192,16 +198,12 @@ class Recording:
         ]
 
     def include(self, part: "Recording", values: Sequence[int]) -> None:
-        """Add the rounds of a finished `part`, with an argument or a number for each of its slots.
+        """Add the rounds of a whole `part`, with an argument or a number for each of its slots.
 
         It is quicker than emitting them again, so an operator keeps parts that serve many sizes.
         """
-        arguments, start, first = self._arguments, len(self._arguments), self.round
-        counters, pieces, last = (
-            (self._counters - 1) * COUNTER_WORDS,
-            len(self._scratch),
-            len(part._rounds) - 1,
-        )
+        arguments, start, pieces = self._arguments, len(self._arguments), len(self._scratch)
+        counters, first, last = (self._counters - 1) * COUNTER_WORDS, self.round, len(part._rounds) - 1
         arguments += part._arguments
         for position in part._routine_places:
             arguments[start + position] += 8 * start
@@ -234,23 +236,38 @@ class Recording:
         self._counters += 1
         return (self._counters - 1) * COUNTER_WORDS
 
-    def finish(self) -> Finished:
-        """The program that the scheduler runs, with the scratch placed in one workspace."""
-        offsets, scratch_bytes = place(self._scratch)
+    @property
+    def useful_threads(self) -> int:
+        """How many can work at once, and have enough to do."""
+        widest = max(map(len, self._rounds), default=1)
+        return max(1, min(self.threads, widest, int(self.cycles // _WORTH_A_MEMBER)))
+
+    @functools.cached_property
+    def _draft(self) -> _Draft:
         rounds = [queues for queues in self._rounds if queues]
         sizes = [len(queues) * len(Queue._fields) for queues in rounds]
-        starts = list(itertools.accumulate(sizes, initial=Program.ROUND_STARTS + len(rounds) + 1))
-        program = [self._counters, scratch_bytes // 8, len(rounds), *starts]
-        cycles = 0
+        *_, start = starts = [*itertools.accumulate(sizes, initial=Program.ROUND_STARTS + len(rounds) + 1)]
+        words: list[Any] = [self._counters, 0, len(rounds), *starts]
         for queue in itertools.chain.from_iterable(rounds):
-            program += (queue.kernel, starts[-1] + queue.arguments, *queue[2:])
-            cycles += queue.cycles * queue.tasks * queue.phases
-        arguments = self._arguments.copy()
+            words += (queue.kernel, start + queue.arguments, *queue[2:])
+        words += self._arguments
         for position in self._routine_places:
-            arguments[position] += (Frame.PROGRAM << SLOT_SHIFT) + 8 * starts[-1]
-        for position, piece in self._scratch_places:
-            arguments[position] += (Frame.WORKSPACE << SLOT_SHIFT) + offsets[piece]
-        threads = max(1, min(self.threads, max(map(len, rounds), default=1), cycles // _WORTH_A_MEMBER))
-        return Finished(
-            program + arguments, scratch_bytes + 8 * COUNTER_WORDS * self._counters, threads, cycles
-        )
+            words[start + position] += (Frame.PROGRAM << SLOT_SHIFT) + 8 * start
+        symbols = [(position, word.place) for position, word in enumerate(words) if isinstance(word, Symbol)]
+        for position, _ in symbols:
+            words[position] = 0
+        scratch = np.array(self._scratch_places, np.int64).reshape(-1, 2) + (start, 0)  # noqa: RUF005
+        return _Draft(np.array(words, np.int64), np.array(symbols, np.int64).reshape(-1, 2).T, scratch.T)
+
+    def finish(self, values: Sequence[Any] = ()) -> tuple[memory.Array, int]:
+        """The program that the scheduler runs, and the bytes of its workspace. Nothing can be added then.
+
+        `values` are those of a replay of the symbols' tape.
+        """
+        words, (positions, places), (scratch_positions, pieces) = self._draft
+        offsets, size = place(self._scratch, [value_of(each.size, values) for each in self._scratch])
+        program = words.copy()
+        program[Program.COUNTERS_AT] = size // 8
+        program[positions] = [values[each] for each in places.tolist()]
+        program[scratch_positions] += np.array(offsets, np.int64)[pieces] + (Frame.WORKSPACE << SLOT_SHIFT)
+        return program, size + 8 * COUNTER_WORDS * self._counters

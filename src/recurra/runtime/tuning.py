@@ -36,13 +36,19 @@ def _turn(call: PreparedCall) -> Generator[PreparedCall, float, float]:
 
 
 class TunedCall(PreparedCall):
-    """Runs the quickest recording that it has found so far."""
+    """Runs the quickest recording that it has found so far.
+
+    `offers` are those of the `first` call's recording, or None if that was made for other sizes too.
+    """
 
     def __init__(
-        self, record: Callable[[Recording], None], first: Recording, team: Callable[[], Pool]
+        self,
+        record: Callable[[Recording], None],
+        first: PreparedCall,
+        offers: dict[str, choices.Offer] | None,
     ) -> None:
-        self._record, self._offers = record, first.offers
-        self._adopt(PreparedCall(first, team))
+        self._record, self._offers, self._is_exact = record, offers or {}, offers is not None
+        self._adopt(first)
         self._first_rest = max(_FIRST_REST_RUNS, _FIRST_REST_CYCLES * self.threads // max(1, self.cycles))
         self._rest = self._first_rest  # runs until the next one is timed
         self._timing: _Timing | None = None
@@ -79,6 +85,10 @@ class TunedCall(PreparedCall):
 
     def _tournaments(self) -> _Timing:
         rest = self._first_rest
+        if not self._is_exact:
+            self._record(recording := Recording(self._most_threads))
+            self._adopt(PreparedCall(recording, self._team))
+            self._offers = recording.offers
         yield self._best
         while True:
             fought: set[tuple[str, str]] = {(key, offer.chosen) for key, offer in self._offers.items()}
@@ -111,9 +121,8 @@ class TunedCall(PreparedCall):
         if not has_lost and statistics.median(ratios) < _MARGIN:
             self._adopt(rival)
             self._offers = recording.offers
-            if (
-                self._cpu_got >= _UNDISTURBED * self._cpu_wanted
-            ):  # the next process may have more cores to itself
+            # The next process may have more cores to itself.
+            if self._cpu_got >= _UNDISTURBED * self._cpu_wanted:
                 choices.remember(key, self._most_threads, option)
         self._rest = max(0, int(wasted / _WASTE / ours) - 6 * len(ratios))
         yield self._best
@@ -126,5 +135,5 @@ def prepare(
     recording = Recording(threads)
     record(recording)
     if recording.offers and recording.cycles >= _WORTH_TUNING:
-        return TunedCall(record, recording, team)
+        return TunedCall(record, PreparedCall(recording, team), recording.offers)
     return PreparedCall(recording, team)

@@ -50,13 +50,14 @@ class Kept(Generic[Packed]):
         self._fingerprint = fingerprint.Fingerprint(stamp[1], self.sizes, threads())
         self.packed, self._stamp = pack(), stamp
 
-    def checking(self, recording: Recording) -> AbstractContextManager[None]:
+    @property
+    def checking(self) -> Callable[[Recording], AbstractContextManager[None]]:
         """See `fingerprint.checking`. The call suits any `Kept` of equal `sizes` and `may_sample`."""
-        return fingerprint.checking(recording, self.sizes, self.may_sample)
+        return functools.partial(fingerprint.checking, sizes=self.sizes, may_sample=self.may_sample)
 
     def prepare(self, record: Callable[[Recording], None]) -> PreparedCall:
         """A call of what `record` emits, inside `checking`. It takes `slots` first, and then its own."""
-        return tuning.prepare(functools.partial(_checked, self.sizes, self.may_sample, record), threads())
+        return tuning.prepare(functools.partial(_inside, self.checking, record), threads())
 
     def slots(self, tensors: Sequence[Any]) -> list[int] | None:
         """The values of `checking`'s slots, or None if the copy is out of date."""
@@ -127,8 +128,8 @@ class Patience:
         return True
 
 
-def _checked(sizes: Sequence[int], may_sample: bool, record: Any, recording: Recording) -> None:
-    with fingerprint.checking(recording, sizes, may_sample):
+def _inside(context: Any, record: Callable[[Recording], None], recording: Recording) -> None:
+    with context(recording):
         record(recording)
 
 

@@ -24,7 +24,7 @@ class Setting(NamedTuple):
     cache: int  # bytes that a core has to itself
     is_live: bool = False  # the weights are read from the caller's array at each run
     is_gradient: bool = False  # of the weights
-    saves_memory: bool = False  # at a small cost in time
+    saves_memory: bool = False  # Winograd's forms of the weights are made anew at each run
 
 
 class Cost(NamedTuple):

@@ -176,7 +176,7 @@ class Problem(NamedTuple):
         is_pointwise = is_uncropped = True
         for axis, x_size in zip(d.axes, x_shape[2:], strict=True):
             y_size, taps = axis.output_size(x_size, d.transposed), range(axis.taps)
-            if skips_idle_taps and d.padding_mode == "zeros":
+            if skips_idle_taps and d.padding_mode == "zeros" and not isinstance(d.tile, int):
                 taps = _taps_that_matter(axis, d.transposed, x_size, y_size)
             axes.append(cells_of(axis, d.transposed, taps))
             counts.append(axes[-1].count(y_size))

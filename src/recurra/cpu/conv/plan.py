@@ -17,7 +17,9 @@ from recurra.cpu.matmul.ahead import PIECE
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.dots import Dot
+from recurra.runtime.memory import round_up
 from recurra.runtime.recording import LONGEST_TASK
+from recurra.runtime.sizes import Dim, Size, room_for
 
 log = logging.getLogger("recurra")
 
@@ -143,9 +145,13 @@ def cycles(algorithm: Algorithm, problem: Problem, setting: Setting) -> float:
 def rounded(problem: Problem) -> Problem:
     """Long inputs of nearly one size get one plan, so that a new length rarely needs planning."""
     kept_bits = 2 if len(problem.counts) == 2 else 3
-    spare = [(count.bit_length() - kept_bits) * (count > _LONG) for count in problem.counts]
-    counts = tuple([-(-count >> bits) << bits for count, bits in zip(problem.counts, spare, strict=True)])
-    return problem._replace(counts=counts)
+
+    def at_least(count: Dim) -> int:
+        if isinstance(count, Size):
+            return room_for(count)
+        return round_up(count, 1 << (count.bit_length() - kept_bits) * (count > _LONG))
+
+    return problem._replace(counts=tuple(map(at_least, problem.counts)))
 
 
 @functools.lru_cache(4096)

@@ -30,6 +30,7 @@ from recurra.jit.values import (
     vector,
 )
 from recurra.runtime.recording import Recording
+from recurra.runtime.sizes import example
 from recurra.runtime.task import Task
 
 SHORT = 8  # numbers; a shorter axis does not fill a vector
@@ -208,8 +209,9 @@ def record(
     is_strided = max(steps) > 1
     width = width or (_STRIDED_PIECE if is_strided else _PIECE)
     pieces, rows = -(-size // width), math.prod([axis[0] for axis in axes[:-1]])
-    cycles = rows * max(size, SHORT) * (cycles_each + len(steps) * (is_strided or size < SHORT))
-    tasks = recording.tasks_for(cycles, rows * pieces)
+    is_gathered = is_strided or example(size) < SHORT
+    cycles = example(rows) * max(example(size), SHORT) * (cycles_each + len(steps) * is_gathered)
+    tasks = recording.tasks_for(cycles, example(rows * pieces))
     values = [*addresses, *[number for axis in axes for number in axis]]
     arguments.update(zip(_names(len(axes), len(addresses)), values, strict=True))
     arguments.update(lines=rows * pieces, tasks=tasks, pieces=pieces, width=width, is_strided=int(is_strided))

@@ -1,13 +1,12 @@
 """Records a convolution. Every front end comes through here, for outputs and for the inputs' gradient.
 
-Work is kept at two levels, since a model repeats its shapes, and meets a new length with each sentence.
-A `_Signature` is one checked set of shapes. A part of a recording serves all shapes of about one size.
+A model meets a new length with each sentence. So sizes and strides are only passed on, and may be symbols,
+and one part of a recording serves all shapes of about one size.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from recurra.cpu.conv import plan
 from recurra.cpu.conv.algorithm import Setting
@@ -63,47 +62,30 @@ class _Plan:
 _plan = functools.lru_cache(2048)(_Plan)
 
 
-class _Signature(NamedTuple):
-    plan: _Plan
-    x: list[int]  # the counts of cells, and x's sizes and strides
-    y: list[int]
-    note: str
-
-
 def _forms(d: ConvDescriptor, x: Side, y: Side) -> tuple[tuple[Form, Form], list[int], list[int]]:
-    (x_form, x_numbers), (y_form, y_numbers) = (
-        describe(*x, d.padding_mode, d.sum_type),
-        describe(*y, None, d.sum_type),
-    )
+    x_form, x_numbers = describe(*x, d.padding_mode, d.sum_type)
+    y_form, y_numbers = describe(*y, None, d.sum_type)
     return (x_form, y_form), x_numbers, y_numbers
 
 
-@functools.lru_cache(1024)
-def _signature(
-    d: ConvDescriptor, x: Side, y: Side, plan_for: tuple[int, ...] | None, setting: Setting,
-    integers: tuple[str, ...], threads: int,
-) -> _Signature | None:  # fmt: skip
-    """None if there is nothing to compute."""
-    x_shape = x.layouts[0].shape
-    check_side("y", d, y, d.output_shape(x_shape))
-    check_side("x", d, x, x_shape, takes_bytes=True)
-    if not y.layouts[0].size:
-        return None
-    flat, (x, y) = flattened(d, (x, y))
-    problem = usual = problem_of(flat, x, y, skips_idle_taps=True)
-    if plan_for and plan_for != x_shape:
-        shape = plan_for[: 2 + len(flat.axes)]
-        if flat.axes == (Axis(),):
-            shape = 1, plan_for[1], math.prod(plan_for) // plan_for[1]
-        usual = Problem.of(flat, shape, (problem.x_is_planar, problem.y_is_planar))
-    algorithm = plan.choose(flat, usual, setting, integers)
-    if isinstance(algorithm, Winograd) and problem.axes != usual.axes:
-        problem = problem_of(flat, x, y)
-    forms, x_numbers, y_numbers = _forms(d, x, y)
-    found = _plan(d, algorithm, plan.rounded(problem), forms, setting, threads)
-    return _Signature(
-        found, [*problem.counts, *x_numbers], y_numbers, f"{d.weight_shape} on {x_shape}: {algorithm}"
-    )
+def _usual(flat: ConvDescriptor, problem: Problem, x_shape: tuple[int, ...]) -> Problem:
+    """The problem that an x of this shape would pose."""
+    shape = x_shape[: 2 + len(flat.axes)]
+    if flat.axes == (Axis(),):
+        shape = 1, x_shape[1], math.prod(x_shape) // x_shape[1]
+    return Problem.of(flat, shape, (problem.x_is_planar, problem.y_is_planar), skips_idle_taps=True)
+
+
+def _setting(d: ConvDescriptor, weights: Buffer | PackedWeights) -> tuple[Setting, tuple[str, ...]]:
+    """Also the types of integers in which the weights can be had. It checks that they suit `d`."""
+    if isinstance(weights, Buffer):
+        if weights.layout.shape != d.weight_shape:
+            raise ValueError(f"weight has shape {weights.layout.shape}; expected {d.weight_shape}")
+        check_type("weight", d, weights.layout)
+        return Setting(plan.usual_cache(), is_live=True), ()
+    if (weights.channels, weights.descriptor.transposed) != (Channels.of(d), d.transposed):
+        raise ValueError(f"the weights were packed for {weights.descriptor}; expected them for {d}")
+    return Setting(plan.usual_cache(), saves_memory=weights.saves_memory), weights.integers(d)
 
 
 def _side(image: Buffer, fused: Fused) -> Side:
@@ -120,33 +102,29 @@ def convolve(
     uint8. y overlaps nothing that is read. Weights in a `Buffer` are read as they lie at each run.
     The algorithm is the best for an x of shape `plan_for`, if that is given.
     """
-    integers: tuple[str, ...] = ()
-    if isinstance(weights, Buffer):
-        if weights.layout.shape != d.weight_shape:
-            raise ValueError(f"weight has shape {weights.layout.shape}; expected {d.weight_shape}")
-        check_type("weight", d, weights.layout)
-        setting = Setting(plan.usual_cache(), is_live=True)
-    elif (own := weights.descriptor) is d or (weights.channels, own.transposed) == (
-        Channels.of(d),
-        d.transposed,
-    ):
-        setting, integers = Setting(plan.usual_cache(), saves_memory=weights.is_in_model), weights.integers(d)
-    else:
-        raise ValueError(f"the weights were packed for {own}; expected them for {d}")
-    sides = _side(x, before), _side(y, after)
-    if (signature := _signature(d, *sides, plan_for, setting, integers, recording.threads)) is None:
+    (setting, integers), source, result = _setting(d, weights), _side(x, before), _side(y, after)
+    check_side("y", d, result, d.output_shape(x.layout.shape))
+    check_side("x", d, source, x.layout.shape, takes_bytes=True)
+    if not y.layout.size:
         return
-    found, x_numbers, y_numbers, note = signature
+    flat, (source, result) = flattened(d, (source, result))
+    problem = problem_of(flat, source, result, skips_idle_taps=True)
+    usual = _usual(flat, problem, plan_for) if plan_for else problem
+    algorithm = plan.choose(flat, usual, setting, integers)
+    if isinstance(algorithm, Winograd) and problem.axes != usual.axes:
+        problem = problem_of(flat, source, result)
+    forms, x_numbers, y_numbers = _forms(d, source, result)
+    found = _plan(d, algorithm, plan.rounded(problem), forms, setting, recording.threads)
     if isinstance(weights, Buffer):
         sources = Sources(weights.layout, weights.address)
     else:
         sources = weights.for_algorithm(found.algorithm, found.problem)
         recording.kept.append(weights)
     blocking = recording.choose(found.key, [*found.blockings])
-    values = [*x_numbers, x.address, *[operand.address for operand in before.operands]]
+    values = [*problem.counts, *x_numbers, x.address, *[operand.address for operand in before.operands]]
     values += [*y_numbers, y.address, *[operand.address for operand in after.operands], *sources[1:]]
     recording.include(found.part(blocking, sources), values)
-    recording.notes.append(f"{note}, {blocking}")
+    recording.notes.append(f"{d.weight_shape} on {x.layout.shape}: {algorithm}, {blocking}")
 
 
 def compile_all(
@@ -167,6 +145,6 @@ def cycles(
     """The planner's estimate for one thread, in the processor's cycles."""
     if not math.prod(d.output_shape(x_shape)):
         return 0
-    problem = Problem.of(d, x_shape, (not channels_last,) * 2, skips_idle_taps=d.tile in ("auto", "direct"))
+    problem = Problem.of(d, x_shape, (not channels_last,) * 2, skips_idle_taps=True)
     setting = Setting(plan.usual_cache(), is_live)
     return plan.cycles(plan.choose(d, problem, setting), problem, setting)

@@ -93,4 +93,4 @@ def flattened(d: ConvDescriptor, sides: Sequence[Side]) -> tuple[ConvDescriptor,
 
 def problem_of(d: ConvDescriptor, x: Side, y: Side, skips_idle_taps: bool = False) -> Problem:
     planar = is_planar(x.layouts[0]), is_planar(y.layouts[0])
-    return Problem.of(d, x.layouts[0].shape, planar, skips_idle_taps and not isinstance(d.tile, int))
+    return Problem.of(d, x.layouts[0].shape, planar, skips_idle_taps)

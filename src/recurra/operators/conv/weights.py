@@ -39,45 +39,38 @@ class PackedWeights:
     It serves any descriptor with the same weight shape, groups, direction and type of sums. A quantised
     layer gives its integers too, beside the `weight` that they stand for.
 
-    A whole model has many layers, so for one of those memory counts for more. It keeps its `weight`, which
-    must then never change, instead of a copy, and the planner prefers smaller forms of it.
+    If it `saves_memory`, it keeps no Winograd form in floats, and each run makes what it needs.
     """
 
     def __init__(
-        self, d: ConvDescriptor, weight: Array, quantised: Quantised | None = None, is_in_model: bool = False
+        self, d: ConvDescriptor, weight: Array, quantised: Quantised | None = None, saves_memory: bool = False
     ) -> None:
         if weight.shape != d.weight_shape:
             raise ValueError(f"weight has shape {weight.shape}; expected {d.weight_shape}")
-        self.descriptor, self.channels, self.is_in_model = d, Channels.of(d), is_in_model
+        self.descriptor, self.channels, self.saves_memory = d, Channels.of(d), saves_memory
         self._quantised = quantised
         self._forms: dict[object, Block] = {}  # of two threads' blocks, the first stays
-        self._dtype = weight.dtype.name if weight.dtype.name == d.dtype else d.sum_type
-        self._weight: Array | None = np.require(weight, self._dtype, ("C", "A"))
-        if not is_in_model:
-            self._packed()
-            self._weight = None
+        self._packed = Block(self.channels.packed_bytes)
+        dtype = weight.dtype.name if weight.dtype.name == d.dtype else d.sum_type
+        self._move(np.require(weight, dtype, ("C", "A")), unpacks=False)
 
-    def _packed(self) -> int:
-        if "packed" not in self._forms and self._weight is not None:
-            block = Block(self.channels.packed_bytes)
-            self._move(self._weight, block.address, unpacks=False)
-            self._forms.setdefault("packed", block)
-        return self._forms["packed"].address
-
-    def _move(self, weight: Array, packed: int, unpacks: bool) -> None:
+    def _move(self, weight: Array, unpacks: bool) -> None:
         c, recording = self.channels, Recording(get_num_threads())
         declare = recording.output if unpacks else recording.input
         array = declare("weight", Layout.dense(weight.shape, weight.dtype.name))
         squares = recording.constant(np.zeros(c.groups * c.panels * unpacks, c.dtype))
-        move_all(recording, c, panel_move(self.descriptor, c, array, unpacks), packed, 1, squares)
+        move_all(
+            recording, c, panel_move(self.descriptor, c, array, unpacks), self._packed.address, 1, squares
+        )
         PreparedCall(recording).run(address(weight))
 
+    def unpacked(self, dtype: str) -> Array:
+        """A new array of the weights."""
+        self._move(weight := np.empty(self.descriptor.weight_shape, dtype), unpacks=True)
+        return weight
+
     def _balanced(self) -> Balanced:
-        if self._weight is not None:
-            return Balanced(self.descriptor, self._weight.astype(np.float32, copy=False))
-        weight = np.empty(self.descriptor.weight_shape, np.float32)
-        self._move(weight, self._packed(), unpacks=True)
-        return Balanced(self.descriptor, weight)
+        return Balanced(self.descriptor, self.unpacked("float32"))
 
     @functools.cached_property
     def _balance(self) -> Array | None:
@@ -94,12 +87,11 @@ class PackedWeights:
 
     def for_algorithm(self, algorithm: Algorithm, problem: Problem) -> Sources:
         """The addresses last as long as this object."""
+        sources = Sources(None, packed=self._packed.address)
         if not isinstance(algorithm, Winograd) or algorithm.scheme.on_the_fly:
-            return Sources(None, packed=self._packed())
-        if (weight := self._weight) is None:
-            sources = Sources(None, packed=self._packed())
-        else:  # only uneven tiles read it, so they can pack it as they go
-            sources = Sources(Layout.dense(weight.shape, self._dtype), address(weight))
+            return sources
+        if self.saves_memory and not algorithm.scheme.dot.is_integer:
+            return sources
         products = algorithm.products(problem)
         key = algorithm.scheme, products.taps(problem.kernel).tobytes()
         if key not in self._forms:

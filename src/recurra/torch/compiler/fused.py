@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_map
 
 from recurra import graph
 from recurra.runtime.call import PreparedCall, Signatures
-from recurra.runtime.recording import Recording
 from recurra.torch import base
 from recurra.torch.compiler import layers
 from recurra.torch.compiler.nodes import arguments_of, example, function_of, hint
@@ -19,7 +18,7 @@ from recurra.torch.compiler.regions import Region
 from recurra.torch.compiler.rules import Call
 from recurra.torch.compiler.translation import Translation, declare, numbers_of
 from recurra.torch.kept import Kept, Patience
-from recurra.torch.tensors import addresses, allocator, layout_of, to_array
+from recurra.torch.tensors import addresses, allocator, to_array
 
 _MOST_PROGRAMS = 16  # for one set of weights. Most changes of size need no new one
 
@@ -54,7 +53,7 @@ class _Packed:
         self._inputs, self._weights = given[: len(given) - len(weights)], given[len(given) - len(weights) :]
         self._constants = {node: each.detach() for node, each in zip(self._weights, weights, strict=True)}
         self._settings, self._programs = settings, list[_Program]()
-        self.panels = weakref.WeakValueDictionary[Any, Any]()
+        self.panels = graph.Packed()
         self.warm = Signatures[_Warm]()
 
     def _computed(self, node: fx.Node) -> Any:
@@ -124,15 +123,7 @@ def _keep(nodes: fx.Graph, weights: Sequence[Tensor], allow_tf32: bool) -> Kept[
 
 
 def _prepare(kept: Kept[_Packed], inputs: Sequence[Any], tensors: Sequence[Tensor]) -> _Warm:
-    (sized, results), given = kept.packed.sized(inputs), [*map(layout_of, tensors)]
-
-    def record(recording: Recording) -> None:
-        sized.emit(
-            recording,
-            [recording.input(f"x{place}", layout).address for place, layout in enumerate(given)],
-            [recording.output(f"y{place}", layout).address for place, layout in enumerate(sized.outputs)],
-        )
-
+    sized, results = kept.packed.sized(inputs)
     layouts = iter(sized.outputs)
 
     def maker(result: Any) -> Callable[[], Any]:
@@ -145,7 +136,9 @@ def _prepare(kept: Kept[_Packed], inputs: Sequence[Any], tensors: Sequence[Tenso
 
     written = [place for place, result in enumerate(results) if isinstance(result, graph.Tensor)]
     guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return _Warm(guards.check, kept.prepare(record), [*map(maker, results)], written)
+    return _Warm(
+        guards.check, sized.prepare(base.threads(), around=kept.checking), [*map(maker, results)], written
+    )
 
 
 class _Owner:

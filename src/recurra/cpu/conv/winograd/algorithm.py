@@ -38,7 +38,7 @@ _MOST_PIECES = 4096
 _STORE_CYCLES = 3  # for a vector of V, U or M, which misses the nearest cache
 _WITH_ENERGIES, _JUDGING_CYCLES = 1.4, 50  # evenness: as a factor on reading x, and for each tile
 _ROUNDING_CYCLES, _SCALE_CYCLES = 4.5, 12  # integers: for each vector, and for each row
-_FREE_BYTES, _RENT = 18_000_000, 0.3  # to save memory, each further byte of U must save this many cycles
+_MAKING_NEAR, _MAKING_FAR = 0.25, 0.6  # cycles for each byte of a U that one core makes, and another reads
 _RELUCTANCE = {7: 1.08, 64: 1.05}  # by points: these must win clearly, as they cost accuracy or memory
 _MOST_HELD = 16 << 20  # bytes of V and M
 # By real points along an axis: the factor on the rounding error. The most gives 2.5e-6 in float32.
@@ -149,10 +149,8 @@ class Winograd(NamedTuple):
             products += vectors * p.depth * _transform_cycles(scheme, "weights")
             size, held = c.packed_bytes / c.groups, held + p.u_slab * c.itemsize
             once *= 1 if setting.is_gradient else patches
-        elif setting.is_live:
-            once += p.u_bytes / 2  # made, and then read by another core
-        elif setting.saves_memory:
-            once += max(0, p.u_bytes - _FREE_BYTES) * _RENT
+        elif setting.is_live or (setting.saves_memory and not scheme.dot.is_integer):
+            once += p.u_bytes * (_MAKING_NEAR if p.u_bytes < 2 * setting.cache else _MAKING_FAR)
         reading = weight_cycles(size, patches, room=setting.cache - held)
         # What V and M hold beyond the cache is written once, and read for each chunk and phase.
         spilled = max(0.0, held - 0.8 * setting.cache) * (1 + p.chunks * p.phases / 2)

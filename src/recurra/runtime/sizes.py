@@ -1,8 +1,8 @@
-"""Sizes that change from call to call, so that a graph is built once for all of them.
+"""Sizes that change from call to call, so that a graph is built, and recorded, once for many of them.
 
 A `Size` acts as an integer. Arithmetic on it is written on a tape. Whatever reveals its value, such as a
 comparison, is written there too, as a guard. Replaying the tape on other sizes gives every derived size,
-unless a guard fails: the graph would then have been built differently.
+unless a guard fails: the code that made the tape would then have gone another way.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 
 Dim: TypeAlias = Any  # an int or a Size
 Shape: TypeAlias = tuple[Dim, ...]
+
+_SLACK = 1.3  # the factor by which a size may differ from the one that a plan was made for
 
 
 class Symbol:
@@ -93,11 +95,15 @@ class Tape:
         self.examples.append(example)
         return self._symbol(self._given[-1])
 
+    def variables(self) -> list[int]:
+        """The places whose values a replay can change."""
+        return [*self._given, *(place for place, function, _ in self._steps if function)]
+
     def place(self, value: Any) -> int:
         """Where a replay has this symbol or constant."""
         if isinstance(value, Symbol):
             return value.place
-        key: Any = (type(value), value) if isinstance(value, int | str | tuple) else id(value)
+        key: Any = (type(value), value) if isinstance(value, int | str | tuple | range) else id(value)
         if key not in self._places:
             self._places[key] = len(self.examples)
             self.examples.append(value)
@@ -151,6 +157,18 @@ def reveal(value: Any) -> Any:
 def example(value: Any) -> Any:
     """A symbol's present value, for choices that change no result."""
     return value.example if isinstance(value, Symbol) else value
+
+
+def value_of(symbol: Any, values: Sequence[Any]) -> Any:
+    """What a symbol is among the `values` of a replay. Anything else is returned as it is."""
+    return values[symbol.place] if isinstance(symbol, Symbol) else symbol
+
+
+def room_for(size: Size) -> int:
+    """A number a little over the size, which is then tied to staying near it and under it."""
+    most = int(size.example * _SLACK)
+    reveal(derive(operator.contains, range(int(size.example / _SLACK), most + 1), size))
+    return most
 
 
 def is_one(size: Dim) -> bool:
