@@ -29,6 +29,8 @@ FIRST = (gru("x", 1), node("Squeeze", "y1 one", "s1"))
 @pytest.mark.parametrize("kind", ["open sizes", "given states"])
 def test_an_exported_stack_is_one_call(tmp_path, dynamo, kind):
     """The newer exporter writes external data, and the weights as expressions."""
+    if dynamo and kind == "open sizes" and torch.__version__ < "2.12":
+        pytest.skip("this PyTorch cannot export an LSTM of open sizes")
     torch.manual_seed(0)
     path, feeds, options = tmp_path / "stack.onnx", dict(X), {}
     if kind == "open sizes":

@@ -16,8 +16,17 @@ from onnxruntime import InferenceSession as TheirSession
 from recurra.onnx import InferenceSession, lowering, repairs
 from recurra.onnx.model import Node
 
-OPERATORS = sorted(name for name in lowering.OPERATORS if "." not in name)
+OPERATORS = sorted(name for name in lowering.OPERATORS if onnx.defs.has(name))
 MODULES = {name.replace("_", ""): name for _, name, _ in pkgutil.iter_modules(cases.__path__)}
+MODULES = {
+    "batchnormalization": "batchnorm",
+    "instancenormalization": "instancenorm",
+} | MODULES  # older names
+# In older releases these cases expect what neither ONNX Runtime nor the newer ones compute.
+CORRECTED = (
+    "test_resize_downsample_scales_linear_align_corners",
+    "test_resize_downsample_scales_cubic_align_corners",
+)
 NEVER_TAKEN = {"MatMul"}  # in these cases its second operand is an input
 
 
@@ -72,6 +81,8 @@ def test_the_onnx_packages_cases(operator):
             }
             if not is_runnable(case.model, feeds):
                 continue
+            if case.name in CORRECTED:
+                outputs = TheirSession(case.model.SerializeToString()).run(None, feeds)
             session = InferenceSession(case.model, take="all")
             results = session.run(None, feeds)
             if session._planner and session._planner.latest.steps:

@@ -46,8 +46,9 @@ class Drawing:
         types |= {n: helper.make_tensor_type_proto(each.data_type, each.dims) for n, each in data.items()}
         types[""] = onnx.TypeProto()
         schema = onnx.defs.get_schema(operator, _OPSETS[0].version)
-        found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=_OPSETS)[name]
-        self.shapes[name] = tuple(size.dim_value for size in found.tensor_type.shape.dim)
+        found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=_OPSETS)
+        result = found.get(name, types[inputs[0]])  # older releases infer nothing for GroupNormalization
+        self.shapes[name] = tuple(size.dim_value for size in result.tensor_type.shape.dim)
         self.nodes.append(node)
         return name
 

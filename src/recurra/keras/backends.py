@@ -72,7 +72,7 @@ def _torch() -> Backend:
     def against(x: Any, _: Any) -> str:
         if not x.is_cpu:
             return f"there is no kernel for the device {x.device}"
-        return "the model is being exported" if base.is_exported() or torch.compiler.is_exporting() else ""
+        return "the model is being exported" if base.is_exported() or base.is_exporting() else ""
 
     return Backend(run, against, functools.cache(torch.compiler.disable))
 

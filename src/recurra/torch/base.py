@@ -59,6 +59,12 @@ def is_recorded() -> bool:
     return torch.compiler.is_compiling()
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Inside torch.export. Where PyTorch 2.11 compiles the call below, it takes it to be true."""
+    return torch.compiler.is_exporting()
+
+
 def is_exported() -> bool:
     """The result must run without recurra, or is followed by something that knows only PyTorch's."""
     if torch.compiler.is_compiling():
