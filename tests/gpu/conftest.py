@@ -5,6 +5,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from recurra.torch import cuda
+
 collect_ignore_glob = [] if find_spec("triton") else ["*.py"]
 
 
@@ -12,6 +14,7 @@ collect_ignore_glob = [] if find_spec("triton") else ["*.py"]
 def device(monkeypatch):
     """Products are in true float32, and memory that nothing has written holds NaN."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    cuda._recording.cache_clear()
     if torch.cuda.is_available():
         yield "cuda"
         return

@@ -182,7 +182,7 @@ def test_float64_and_no_triton_take_ordinary_operations(device, monkeypatch, cap
     with caplog.at_level("INFO", "recurra"):
         assert_close(expected, copy.deepcopy(made.module).double()(x.double()))
         monkeypatch.setattr(cuda, "_missing", lambda device: "Triton is not installed")
-        assert_close(made.module(x), expected)
+        assert_close(copy.deepcopy(made.module)(x), expected)
     assert "no GPU kernel for torch.float64" in caplog.text and "Triton is not installed" in caplog.text
 
 

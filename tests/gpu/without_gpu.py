@@ -4,6 +4,7 @@ The interpreter runs one program after another and all of a program's threads at
 each launch's addresses for what would be a race, or out of bounds, on a GPU.
 """
 
+import ctypes
 import functools
 from types import SimpleNamespace
 
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from recurra.gpu import launch, replay
+from recurra.gpu import launch, stepping
 from recurra.torch import autograd, base, cuda, dispatch
 
 _function_of = launch.function_of.__wrapped__
@@ -31,12 +33,11 @@ def take_the_cuda_path(monkeypatch):
     monkeypatch.setattr(cuda, "DEVICE", "cpu")
     monkeypatch.setattr(cuda, "_missing", lambda device: "")
     monkeypatch.setattr(base, "without_kernel", lambda *tensors: "there is no kernel for the device")
-    monkeypatch.setattr(dispatch.Dispatching, "_repeat", lambda *arguments: None)
     for module in (autograd, dispatch):
         monkeypatch.setattr(module, "call_type", lambda x: cuda.Call)
-    monkeypatch.setattr(replay, "_recorded", functools.cache(replay._Steps))
-    monkeypatch.setattr(replay, "stream_of", lambda device: 0)
-    monkeypatch.setattr(replay, "capture", lambda enqueue: enqueue)
+    monkeypatch.setattr(stepping, "_recorded", functools.cache(stepping._Steps))
+    monkeypatch.setattr(stepping, "stream_of", lambda device: 0)
+    monkeypatch.setattr(stepping, "capture", lambda enqueue: enqueue)
 
 
 class _Launcher:
@@ -45,6 +46,23 @@ class _Launcher:
 
     def __getitem__(self, grid):
         return functools.partial(self.run, grid)
+
+
+class _Compiled:
+    """Runs a kernel again, on addresses."""
+
+    def __init__(self, run, arguments):
+        self.run, self.forms = run, [(each.nbytes, each.dtype) for each in arguments if torch.is_tensor(each)]
+
+    def __getitem__(self, grid):
+        return functools.partial(self.launch, grid)
+
+    def launch(self, grid, *arguments):
+        tensors = [
+            torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
+            for address, (size, dtype) in zip(arguments, self.forms, strict=False)
+        ]
+        self.run(grid, *tensors, *arguments[len(tensors) :])
 
 
 class Watcher:
@@ -66,9 +84,10 @@ class Watcher:
         spans = [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors]
         self.in_table = spans if function.__name__ == "fill_table" else self.in_table
         self.spans = self.in_table if function.__name__ == "stepped" else spans
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _disable_current_modes():
             function[grid](*arguments, **options)
         self.check()
+        return _Compiled(functools.partial(self.run, function), arguments)
 
     def check(self):
         addresses, *facts = zip(*self.events, strict=True)
@@ -120,6 +139,16 @@ def _teach_narrow_types(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", tensor_core_dot)
 
 
+def _teach_instructions(monkeypatch):
+    functions = {"ex2": np.exp2, "rcp": np.reciprocal}
+
+    def run(text, constraints, operands, *_):
+        (x,) = operands
+        return tl.tensor(TensorHandle(functions[text.split(".")[0]](x.handle.data), tl.float32), x.type)
+
+    monkeypatch.setattr(tl, "inline_asm_elementwise", run)
+
+
 @functools.cache
 def _interpreted(kernel):
     return InterpretedFunction(_function_of(kernel).fn)
@@ -131,6 +160,7 @@ def interpret(monkeypatch):
     take_the_cuda_path(monkeypatch)
     _watch(monkeypatch, watcher)
     _teach_narrow_types(monkeypatch)
+    _teach_instructions(monkeypatch)
     monkeypatch.setattr(tl, "sum", total)
     monkeypatch.setattr(
         launch, "function_of", lambda kernel: _Launcher(functools.partial(watcher.run, _interpreted(kernel)))

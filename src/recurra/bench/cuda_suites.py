@@ -51,22 +51,22 @@ class _Problem:
         extra = torch.rand(shape.steps, shape.batch, 1)
         self.extra = extra < 1 / _RESET_EVERY if shape.cell == "resets" else extra.bfloat16()
 
-    def call(
-        self, module: nn.Module, forward: Forward, device: str, dtype: torch.dtype
-    ) -> Callable[[], Tensor]:
+    def call(self, module: nn.Module, forward: Forward, dtype: torch.dtype) -> Callable[[], Tensor]:
         """It returns y or, in training, x's gradient, once the device has finished."""
+        device = self.device
         module.load_state_dict(dict(zip(module.state_dict(), self.weights, strict=True)))
         x, dy, extra = (
             each.to(device, dtype if each.is_floating_point() else None, copy=True)
             for each in (self.x, self.dy, self.extra)
         )
+        synchronize = torch.get_device_module(device).synchronize
         leaves = [x.requires_grad_(), *module.to(device, dtype).parameters()]
 
         def call() -> Tensor:
             with torch.set_grad_enabled(self.row.trains):
                 y = forward(module, x, extra)
                 result = torch.autograd.grad(y, leaves, dy)[0] if self.row.trains else y
-            torch.get_device_module(device).synchronize()
+            synchronize()
             return result
 
         return call
@@ -79,7 +79,7 @@ class _Problem:
         forward: Forward,
         dtype: torch.dtype = torch.bfloat16,
     ) -> Contestant:
-        return Contestant(library, variant, self.call(module, forward, self.device, dtype))
+        return Contestant(library, variant, self.call(module, forward, dtype))
 
     def peers(self) -> list[Contestant]:
         name = self.row.shape.cell
@@ -101,7 +101,8 @@ def heat_on(device: str, row: CudaRow) -> Heat:
         problem.contestant("recurra", algo, Recurrent(problem.cell, *problem.sizes, algo=algo), _ours)
         for algo in ("auto", "standard")
     ]
-    exact = problem.call(Recurrent(problem.cell, *problem.sizes), _ours, "cpu", torch.float64)()
+    # No GPU kernel takes float64, so ordinary operations compute this.
+    exact = problem.call(Recurrent(problem.cell, *problem.sizes), _ours, torch.float64)().detach().cpu()
     # No operations are counted, as the peak that they would be set against is the CPU's.
     return Heat(row.name, [*ours, *problem.peers()], exact.numpy(), 0, tolerance=_TOLERANCE)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recurra.cells.derivative import Adjoint
 from recurra.descriptors.rnn import BIAS_OF, weight_name
-from recurra.gpu.passes import Call, Pass, product, stacked
+from recurra.gpu.passes import Call, Pass, joined, product, stacked
 from recurra.gpu.scan import MARKS, Key
 from recurra.operators.rnn import walk
 
@@ -51,8 +51,14 @@ class _Backward(Pass):
         is_every = self.call.all_states and any(each is not None for each in self.given)
         restarts = None if self.resets is None else self.boundaries(self.reverses(layer), self.resets)
         sums_resets = any(f"reset_state{index}" in self.wanted for index in range(len(d.state_sizes)))
-        step = self.stack.derivative(layer, self.kinds, is_every, sums_resets).step
-        records = {name: self.per_token(sum(node.width for node in row)) for name, row in step.records}
+        derivative = self.stack.derivative(layer, self.kinds, is_every, sums_resets)
+        factors = {each.record for each in derivative.adjoints if each.operand}  # of products, in x's type
+        records = {
+            name: self.per_token(
+                sum(node.width for node in row), x.dtype if name in factors else torch.float32
+            )
+            for name, row in derivative.step.records
+        }
         arrays: dict[Key, Tensor | None] = {
             **self.step_arrays(layer, x, weights),
             MARKS: self.marks(restarts),
@@ -69,8 +75,10 @@ class _Backward(Pass):
             arrays["token", f"d_every{index}"] = every
 
         last = [None if each is None or is_every else each[cells] for each in self.given]
-        for index, initial in enumerate(self.scan(step, not self.reverses(layer)[0], arrays, last)):
-            self.states[f"state{index}"].append(initial)
+        first_type = torch.float32 if any(name.startswith("state") for name in self.wanted) else None
+        initial = self.scan(derivative.step, not self.reverses(layer)[0], arrays, last, first_type)
+        for index in range(len(d.state_sizes)):
+            self.states[f"state{index}"] += initial[index : index + 1]
             if restarts is not None and sums_resets:
                 total = torch.where(restarts, records[f"d_state{index}"], 0).sum(0)
                 self.states[f"reset_state{index}"].append(total.transpose(0, 1))
@@ -93,7 +101,6 @@ class _Backward(Pass):
         names = {name: [weight_name(name, layer, d) for d in range(self.directions)] for name in shapes}
         wanted = {name for name in shapes if any(each in self.wanted for each in names[name])}
         totals: dict[str, Tensor] = {}
-        rounded: dict[str, Tensor] = {}  # records, as operands of products
         sums: dict[str, Tensor] = {}
 
         def add(name: str, adjoint: Adjoint, pieces: Tensor) -> None:
@@ -105,17 +112,15 @@ class _Backward(Pass):
         for adjoint in self.stack.derivative(layer, self.kinds).adjoints:
             weight, key, record = adjoint.weight, adjoint.record, records[adjoint.record].flatten(0, 1)
             if (vector := BIAS_OF.get(weight) if adjoint.operand else weight) in wanted:
-                sums[key] = (
-                    sums[key].clone() if key in sums else record.sum(0)
-                )  # no two gradients share memory
+                # No two gradients share memory.
+                sums[key] = sums[key].clone() if key in sums else record.sum(0, dtype=torch.float32)
                 add(vector, adjoint, sums[key])
             if not adjoint.operand:
                 continue
-            if key not in rounded:
-                rounded[key] = record.to(x.dtype)
             if weight == "weight_ih" and wants_dx:
-                every_gate = _in_place(adjoint, rounded[key], shapes[weight][0], 2)
-                dx = product(every_gate.flatten(1), weights[weight].flatten(0, 1)).view(x.shape)
+                every_gate = _in_place(adjoint, record, shapes[weight][0], 2)
+                multiply = product if layer or "input_dropout" in self.kinds else torch.mm  # nothing follows
+                dx = multiply(every_gate.flatten(1), weights[weight].flatten(0, 1)).view(x.shape)
             if weight in wanted:
                 if weight == "weight_ih":
                     operand = self.for_each_direction(x)
@@ -123,7 +128,7 @@ class _Backward(Pass):
                     operand = tape.narrow(-1, adjoint.operand[1], shapes[weight][1] * adjoint.heads).to(
                         x.dtype
                     )
-                add(weight, adjoint, _outer_products(adjoint, rounded[key], operand.flatten(0, 1)))
+                add(weight, adjoint, _outer_products(adjoint, record, operand.flatten(0, 1)))
 
         for name, total in totals.items():
             each = self.drop_weights(layer, total) if name == "weight_hh" else total
@@ -134,11 +139,11 @@ class _Backward(Pass):
 def backward(
     call: Call, tape: Tensor, dy: Tensor, dstates: Sequence[Tensor | None], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """Gradients under the operator's names, in float32 and laid out as in `Call`. What is missing is zero.
+    """Gradients under the operator's names, laid out as in `Call`. What is missing is zero.
 
     Those of the cell's inputs have the hidden size.
     """
     backend = _Backward(call, tape, dstates, wanted)
     dx = walk.backward(backend.descriptor, backend, dy, backend.kinds)
-    states = {name: torch.cat(layers[::-1]) for name, layers in backend.states.items() if name in wanted}
+    states = {name: joined(layers[::-1]) for name, layers in backend.states.items() if name in wanted}
     return backend.found | states | ({} if dx is None else {"x": dx})

@@ -27,10 +27,14 @@ class _Blocks(NamedTuple):
     warps: int
 
 
+def _block(first: str, count: int, axes: str = "None, :") -> str:
+    return f"{first} + tl.arange(0, {count}).to(tl.int64)[{axes}]"
+
+
 class _Emitter:
     def __init__(self, scan: Scan, rows: int, warps: int) -> None:
         self.scan, self.phases = scan, Phases(scan)
-        self.arrays = scan.arrays + self.phases.scratch
+        self.arrays = scan.step_arrays + self.phases.scratch
         depth = (
             16 if scan.is_exact else 128 // scan.dtype.itemsize // (1 if (rows, warps) == (ROWS, 4) else 2)
         )
@@ -50,12 +54,13 @@ class _Emitter:
     def emit(self, source: Source, phase: Phase, step: str, first_row: str, part: str) -> None:
         scan, phases, parts = self.scan, self.phases, self.parts(phase)
         head = source.let(f"{part} // {parts}")
-        tile = Tile(source, scan, self.arrays, first_row, self.rows(phase), head, self.heads(phase))
+        row = _block(first_row, self.rows(phase), ":, None")
+        tile = Tile(source, scan, self.arrays, row, head, self.heads(phase))
         if phase.width:
             first_unit = f"{part} % {parts} * {self.blocks.units}"
-            tile.units = {phase.width: tile.span(phase.width, first_unit, self.blocks.units)}
+            tile.units = {phase.width: tile.span(phase.width, _block(first_unit, self.blocks.units))}
         else:
-            tile.units = {width: tile.span(width, "0", padded(width)) for width in scan.widths}
+            tile.units = {width: tile.span(width, _block("0", padded(width))) for width in scan.widths}
         tile.go_to(step)
         fetched = tile.fetch(phase.nodes)  # these arrive while the products run
         self.multiply(tile, phase.products)
@@ -85,16 +90,24 @@ class _Emitter:
         return tile.factor(loaded)
 
     def multiply(self, tile: Tile, products: Sequence[Node]) -> None:
-        sums = {product: tile.zeros(product.width) for product in products}
+        zeros = f"tl.full({self.blocks.rows, self.blocks.units}, 0.0, tl.float32)"
+        sums = {product: tile.source.let(zeros) for product in products}
         every = [term for product in products for term in terms(product)]
         for width in sorted({term.operand.width for term in every}):
             alike = [term for term in every if term.operand.width == width]
             for group in (alike[start : start + _TERMS] for start in range(0, len(alike), _TERMS)):
                 with tile.source.loop(f"range(0, {width // tile.heads}, {self.blocks.depth})") as first:
-                    depth = tile.span(width, first, self.blocks.depth)
+                    depth, down = (
+                        tile.span(width, _block(first, self.blocks.depth, axes))
+                        for axes in ("None, :", ":, None")
+                    )
                     rows = {n: self.operand(tile, n, depth) for n in dict.fromkeys(t.operand for t in group)}
                     for term in group:
-                        tile.multiply(sums[term.result], rows[term.operand], tile.matrix(term, depth))
+                        total, matrix = (
+                            sums[term.result],
+                            tile.matrix(term, tile.units[term.result.width], down),
+                        )
+                        tile.source.line(f"{total} = {tile.dot(rows[term.operand], matrix, total)}")
         tile.values |= {product: tile.with_bias(product, sums[product]) for product in products}
 
 

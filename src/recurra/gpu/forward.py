@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from recurra.cells.step import Step
-from recurra.gpu.passes import Call, Pass, product
+from recurra.gpu.passes import Call, Pass, joined, product
 from recurra.gpu.scan import MARKS, RESTART, WX, Key, columns
 from recurra.operators.rnn import walk
 
@@ -18,7 +18,7 @@ class _Forward(Pass):
         if self.resets is None:
             return self.marks(None)
         between = self.resets.clone()
-        between[:1] = False  # a reset at step 0 changes the initial state instead
+        between[:1].zero_()  # a reset at step 0 changes the initial state instead
         return self.marks(self.boundaries([not each for each in self.reverses(layer)], between))
 
     def _first_states(self, layer: int) -> list[Tensor | None]:
@@ -54,7 +54,7 @@ class _Forward(Pass):
         arrays["token", "y"] = y = self.per_token(states[0].width, x.dtype)
         records, every = [("y", states[:1])], []
         for index, state in enumerate(states if self.call.all_states else ()):
-            every.append(self.per_token(state.width))
+            every.append(self.per_token(state.width, self.call.state_type))
             arrays["token", f"every{index}"] = every[-1]
             records.append((f"every{index}", (state,)))
         if self.tape is not None:
@@ -64,7 +64,8 @@ class _Forward(Pass):
             records.append(("tape", self.stack.derivative(layer, self.kinds).tape))
 
         step = Step(states, tuple(records))
-        final = self.scan(step, self.reverses(layer)[0], arrays, self._first_states(layer))
+        last_type = None if every else self.call.state_type
+        final = self.scan(step, self.reverses(layer)[0], arrays, self._first_states(layer), last_type)
         self.states.append([each.transpose(1, 2) for each in every] or final)
         return y[:, :, 0] + y[:, :, 1] if self.descriptor.bidirectional == "sum" else y.flatten(2)
 
@@ -73,4 +74,4 @@ def forward(call: Call, tape: Tensor | None) -> tuple[Tensor, list[Tensor]]:
     """The output, and the final states or, as [steps, layers * directions, rows, width], all of them."""
     backend = _Forward(call, tape)
     y = walk.forward(backend.descriptor, backend, call.x, backend.kinds)
-    return y, [torch.cat(each, -3) for each in zip(*backend.states, strict=True)]
+    return y, [joined(each, -3) for each in zip(*backend.states, strict=True)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from recurra.gpu.recording import ALIGNMENT, note_launch
 from recurra.gpu.source import Kernel
 
 
@@ -46,12 +47,13 @@ def launch(kernel: Kernel, grid: tuple[int, ...], *arguments: Tensor | int | flo
     import triton
 
     try:
-        function_of(kernel)[grid](*arguments, num_warps=kernel.warps, enable_fp_fusion=True)
+        compiled = function_of(kernel)[grid](*arguments, num_warps=kernel.warps, enable_fp_fusion=True)
     except triton.OutOfResources as error:
         raise TooLarge(str(error)) from error
+    note_launch(compiled, grid, arguments)
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """As kernels take it: contiguous, and aligned to 16 bytes."""
+    """As kernels take it: contiguous, and aligned."""
     tensor = tensor.resolve_neg().contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor

@@ -15,11 +15,11 @@ from recurra.descriptors.rnn import reset_lag, weight_name
 from recurra.gpu import runner
 from recurra.gpu.dropout import Masks
 from recurra.gpu.launch import dense
-from recurra.gpu.scan import Key, Scan
+from recurra.gpu.scan import Key, Scan, first_state, last_state
 
 
 class Call(NamedTuple):
-    """Validated tensors on one device. States are float32 [layers * directions, rows, width], or absent."""
+    """Validated tensors on one device. States are [layers * directions, rows, width], or absent."""
 
     stack: Stack
     x: Tensor
@@ -31,6 +31,7 @@ class Call(NamedTuple):
     resets: Tensor | None  # likewise
     masks: Masks
     all_states: bool
+    state_type: torch.dtype  # of the states that a forward pass returns
     tf32: bool
 
 
@@ -38,6 +39,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """Of two matrices or two batches of them, summed and returned in float32."""
     multiply = torch.mm if a.dim() == 2 else torch.bmm
     return multiply(a, b) if a.dtype is torch.float32 else multiply(a, b, out_dtype=torch.float32)
+
+
+def joined(each: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Along an axis of layers. One layer needs no copy."""
+    return torch.cat([*each], axis) if len(each) > 1 else each[0]
 
 
 def stacked(each: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -128,13 +134,28 @@ class Pass:
         return live if restarts is None else restarts.to(torch.int8) + (1 if live is None else live)
 
     def scan(
-        self, step: Step, descends: bool, given: Mapping[Key, Tensor | None], states: Sequence[Tensor | None]
-    ) -> list[Tensor]:
-        """Arrays that the step records must be dense already."""
-        d, dtype = self.descriptor, self.call.x.dtype
+        self, step: Step, descends: bool, given: Mapping[Key, Tensor | None], states: Sequence[Tensor | None],
+        last_type: torch.dtype | None,
+    ) -> list[Tensor]:  # fmt: skip
+        """From the first states, None being zeros, to the last, if they have a type.
+
+        They are [directions, rows, width]. Arrays that the step records must be dense already.
+        """
+        d, x = self.descriptor, self.call.x
+        given = {**given, **{first_state(index): each for index, each in enumerate(states)}}
         arrays = {key: dense(each) for key, each in given.items() if each is not None and each.shape[-1]}
-        tf32 = self.call.tf32 and dtype is torch.float32
+        widths = d.state_sizes if last_type else ()
+        last = [x.new_empty(self.directions, self.rows, width, dtype=last_type) for width in widths]
+        arrays |= {last_state(index): each for index, each in enumerate(last)}
         scan = Scan(
-            step, d.hidden_size, d.heads, self.directions, descends, dtype, tf32, runner.operands(arrays)
+            step,
+            d.hidden_size,
+            d.heads,
+            self.directions,
+            descends,
+            x.dtype,
+            self.call.tf32,
+            runner.operands(arrays),
         )
-        return runner.run(scan, d.algo, [*arrays.values()], states, self.steps, self.rows)
+        runner.run(scan, d.algo, arrays, self.steps, self.rows)
+        return last

@@ -23,7 +23,3 @@ class Plan(NamedTuple):
     launches: tuple[Launch, ...]
     fill_table: Kernel | None = None
     lag: int = 0  # how many rounds of launches follow the last step's
-
-    def final_half(self, steps: int) -> int:
-        """Of the carried states. They start in half 0."""
-        return 1 if self.name == "resident" else steps % 2

@@ -15,6 +15,7 @@ from recurra.runtime.memory import round_up
 # An array's kind and name. All are contiguous. By kind, their shapes are:
 #   "token": [steps, rows, directions, width]
 #   "row": [rows, directions, width]
+#   "state": [directions, rows, width], before the first step or after the last
 #   "weight": [directions, width], a matrix being flattened
 #   "scratch": [2, rows, directions, width]; a step has the half of its own parity
 Key: TypeAlias = tuple[str, str]
@@ -28,6 +29,15 @@ OPERANDS: Key = "scratch", "operands"  # of products, in the weights' type
 ROWS = 16  # the fewest that a tensor core multiplies
 LEAST_DEPTH = 16  # that tl.dot takes
 _ALIGNMENT = 8  # of columns: 16 bytes in the narrowest type
+
+
+def first_state(index: int) -> Key:
+    """Without it, the state starts from zero."""
+    return "state", f"first{index}"
+
+
+def last_state(index: int) -> Key:
+    return "state", f"last{index}"
 
 
 class Operand(NamedTuple):
@@ -71,6 +81,10 @@ class Scan:
     dtype: torch.dtype  # of products' operands
     tf32: bool
     arrays: tuple[Operand, ...]
+
+    @property
+    def step_arrays(self) -> tuple[Operand, ...]:
+        return tuple(each for each in self.arrays if each.key[0] != "state")
 
     @functools.cached_property
     def nodes(self) -> list[Node]:

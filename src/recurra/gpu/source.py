@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 _EXPM1_TERMS, _EXPM1_RANGE = 7, 0.35  # of its series, which is within 2e-8 there
+_TANH_SERIES, _TANH_RANGE = (-1 / 3, 2 / 15, -17 / 315, 62 / 2835), 0.3  # from x^3 on; within 6e-8 there
 
 
 class Kernel(NamedTuple):
@@ -31,6 +33,12 @@ class Source:
         name = f"v{len(self._lines)}"
         self.line(f"{name} = {expression}")
         return name
+
+    def split(self, expression: str) -> tuple[str, str]:
+        """The two halves of a block's last axis."""
+        names = f"v{len(self._lines)}a", f"v{len(self._lines)}b"
+        self.line(f"{', '.join(names)} = tl.split({expression})")
+        return names
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
@@ -55,7 +63,8 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def constant(value: float) -> str:
-    rounded = torch.tensor(value, dtype=torch.float64, device="cpu").float().item()
+    with np.errstate(over="ignore"):
+        rounded = float(np.float32(value))
     literal = repr(rounded) if math.isfinite(rounded) else f"float('{rounded}')"
     return f"tl.full((), {literal}, tl.float32)"
 
@@ -68,10 +77,27 @@ def _expm1(source: Source, x: str) -> str:
     return f"tl.where(tl.abs({x}) < {_EXPM1_RANGE}, {series} * {x}, tl.exp({x}) - 1.0)"
 
 
+def _instruction(name: str, x: str) -> str:
+    """A special function with no handling of subnormal numbers, which would take three more instructions."""
+    return f"tl.inline_asm_elementwise('{name}.approx.ftz.f32 $0, $1;', '=f,f', [{x}], tl.float32, True, 1)"
+
+
+def _logistic(source: Source, x: str, slope: float) -> str:
+    """1 / (1 + e^(-slope x))"""
+    power = source.let(_instruction("ex2", f"{x} * {-slope * math.log2(math.e)!r}"))
+    return source.let(_instruction("rcp", f"1.0 + {power}"))
+
+
+def _sigmoid(source: Source, x: str) -> str:
+    return _logistic(source, x, 1)
+
+
 def _tanh(source: Source, x: str) -> str:
-    less_one = source.let(_expm1(source, source.let(f"-2.0 * tl.abs({x})")))
-    negative = source.let(f"{less_one} / ({less_one} + 2.0)")
-    return f"tl.where({x} < 0.0, {negative}, -{negative})"
+    square, series = source.let(f"{x} * {x}"), repr(_TANH_SERIES[-1])
+    for coefficient in _TANH_SERIES[-2::-1]:
+        series = f"({series} * {square} + {coefficient!r})"
+    far = f"2.0 * {_logistic(source, x, 2)} - 1.0"
+    return f"tl.where({square} < {_TANH_RANGE**2!r}, {series} * ({square} * {x}) + {x}, {far})"
 
 
 def _softplus(source: Source, x: str) -> str:
@@ -81,7 +107,12 @@ def _softplus(source: Source, x: str) -> str:
     return f"tl.where({x} < 0.0, 0.0, {x}) + {log1p}"
 
 
-_ROUTINES: dict[str, Callable[[Source, str], str]] = {"expm1": _expm1, "tanh": _tanh, "softplus": _softplus}
+_ROUTINES: dict[str, Callable[[Source, str], str]] = {
+    "expm1": _expm1,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "softplus": _softplus,
+}
 _TEMPLATES = {
     "add": "{} + {}",
     "subtract": "{} - {}",
@@ -98,7 +129,6 @@ _TEMPLATES = {
     "where": "tl.where({}, {}, {})",
     "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
-    "sigmoid": "1.0 / (1.0 + tl.exp(-{}))",
     "sqrt": "tl.sqrt_rn({})",
     **{name: f"tl.{name}({{}})" for name in ("exp", "log", "abs")},
 }

@@ -14,6 +14,7 @@ from torch import Tensor
 from recurra.gpu.blocked import table_size
 from recurra.gpu.launch import launch
 from recurra.gpu.plan import Launch, Plan
+from recurra.gpu.recording import note_unrepeatable
 
 GRAPH_STEPS = 16
 _FEWEST_STEPS = 3  # that repay a replay, whose launches past the last step still cost a little
@@ -62,6 +63,7 @@ _recorded = functools.lru_cache(128)(_Steps)
 
 def run_steps(plan: Plan, arrays: Sequence[Tensor], steps: int, rows: int, directions: int) -> None:
     assert plan.fill_table
+    note_unrepeatable()
     device, rounds = arrays[0].device, steps + plan.lag
     launches = tuple((each, each.grid(rows, directions)) for each in plan.launches)
     if rounds < _FEWEST_STEPS or (stream := stream_of(device)) is None:

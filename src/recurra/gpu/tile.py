@@ -17,9 +17,8 @@ _TF32_STEP = 1 << 13  # between neighbours, in the bits of a float32
 
 
 class Units(NamedTuple):
-    """A [1, count] block of one head's units."""
+    """A block of one head's units."""
 
-    count: int  # type: ignore[assignment]
     local: str  # within the head
     index: str  # type: ignore[assignment]  # within the row
     exists: str
@@ -44,31 +43,32 @@ def begin(name: str, arrays: Sequence[Operand]) -> Source:
 class Tile:
     """The source must have defined `steps`, `rows` and the arrays' pointers. Axis 2 is the direction."""
 
+    stores_row = ""  # which of a block's elements store a row's one number, if several have it
+
     def __init__(
-        self, source: Source, scan: Scan, arrays: Sequence[Operand], first_row: str, row_count: int,
-        head: str = "0", heads: int = 1,
-    ) -> None:  # fmt: skip
-        self.source, self.scan, self.row_count, self.head, self.heads = source, scan, row_count, head, heads
+        self, source: Source, scan: Scan, arrays: Sequence[Operand], row: str, head: str, heads: int
+    ) -> None:
+        self.source, self.scan, self.head, self.heads = source, scan, head, heads
         self.arrays = {each.key: (name, each) for name, each in zip(pointers(arrays), arrays, strict=True)}
-        self.direction = source.let(program(2))
-        row = source.let(f"{first_row} + tl.arange(0, {row_count}).to(tl.int64)[:, None]")
-        self.has_row = source.let(f"{row} < rows")
-        self.slot = source.let(f"{row} * {scan.directions} + {self.direction}")
+        self.direction, self.row = source.let(program(2)), source.let(row)
+        self.has_row = source.let(f"{self.row} < rows")
+        self.row_steps = source.let(f"tl.where({self.has_row}, steps, 0)")
+        self.slot = source.let(f"{self.row} * {scan.directions} + {self.direction}")
+        self.descends = source.let(f"({self.direction} == {int(not scan.descends)}).to(tl.int64)")
         self.units: dict[int, Units] = {}  # by the width of the row
         self.values: dict[Node, str] = {}
-        self.is_live, self.step, self.token, self.restarts = self.has_row, "", "", ""
+        self.is_live = self.has_token = self.step = self.time = self.restarts = ""
 
-    def span(self, width: int, first: str, count: int) -> Units:
+    def span(self, width: int, local: str) -> Units:
         share, let = width // self.heads, self.source.let
-        local = let(f"{first} + tl.arange(0, {count}).to(tl.int64)[None, :]")
-        return Units(count, local, let(f"{self.head} * {share} + {local}"), let(f"{local} < {share}"))
+        local = let(local)
+        return Units(local, let(f"{self.head} * {share} + {local}"), let(f"{local} < {share}"))
 
     def go_to(self, step: str) -> None:
-        """The pass's `step`-th step."""
-        let, scan = self.source.let, self.scan
-        descends = f"{self.direction} == {int(not scan.descends)}"
-        time = let(f"tl.where({descends}, steps - 1 - {step}, {step})")
-        self.step, self.token = step, let(f"{time} * rows * {scan.directions} + {self.slot}")
+        """The pass's `step`-th step. Past the last, nothing is loaded, stored or changed."""
+        let, descends = self.source.let, self.descends
+        self.step, self.time = step, let(f"{descends} * (steps - 1) + (1 - 2 * {descends}) * {step}")
+        self.is_live = self.has_token = let(f"{step} < {self.row_steps}")
 
     def fetch(self, nodes: Sequence[Node]) -> dict[Node, str]:
         """Load, as they are stored, this step's mark and those of the nodes that are in token arrays."""
@@ -90,17 +90,18 @@ class Tile:
     def _place(self, key: Key, column: int, units: Units | None, half: str) -> tuple[str, str]:
         """The addresses and the mask of a block or, without `units`, of one number for each row."""
         (pointer, array), kind = self.arrays[key], key[0]
-        row = {
-            "token": self.token,
-            "row": self.slot,
-            "weight": self.direction,
-            "scratch": f"(({half or self.step}) % 2 * rows * {self.scan.directions} + {self.slot})",
+        slots = f"rows * {self.scan.directions}"
+        row, outer, mask = {
+            "token": (self.slot, f"{self.time} * {slots}", [self.has_token]),
+            "row": (self.slot, "0", [self.has_row]),
+            "state": (self.row, f"{self.direction} * rows", [self.has_row]),
+            "weight": (self.direction, "0", []),
+            "scratch": (self.slot, f"({half or self.step}) % 2 * {slots}", [self.has_row]),
         }[kind]
-        start = f"{pointer} + {row} * {array.width} + {column}"
-        if not units:
-            return start, self.has_row
-        mask = units.exists if kind == "weight" else f"{self.has_row} & {units.exists}"
-        return f"{start} + {units.index}", mask
+        # What stays the same from step to step comes first, and the column last, where it costs nothing.
+        start = f"{pointer} + ({row} * {array.width} + {units.index if units else 0})"
+        addresses = f"{start} + {outer} * {array.width} + {column}"
+        return addresses, " & ".join([*mask, units.exists] if units else mask)
 
     def load_as_stored(self, key: Key, column: int, units: Units | None, half: str = "") -> str:
         return "tl.load({}, {}, 0)".format(*self._place(key, column, units, half))
@@ -112,6 +113,8 @@ class Tile:
 
     def store(self, key: Key, column: int, width: int, value: str, half: str = "") -> None:
         addresses, mask = self._place(key, column, self.units.get(width), half)
+        if width not in self.units and self.stores_row:
+            mask += f" & {self.stores_row}"
         self.source.line(f"tl.store({addresses}, {value}.to({type_name(self.arrays[key][1].dtype)}), {mask})")
 
     def record(self, name: str, column: int, node: Node) -> None:
@@ -132,16 +135,17 @@ class Tile:
             new = f"tl.where({self.restarts}, {restart or self.restart(index)}, {new})"
         return self.source.let(f"tl.where({self.is_live}, {new}, {old})")
 
-    def matrix(self, term: Term, depth: Units) -> str:
-        """The [depth, units] block of the weights that a term multiplies."""
+    def matrix(self, term: Term, units: Units, depth: Units) -> str:
+        """The block of the weights that a term multiplies. `units` and `depth` lie along its two axes."""
         result, operand, gate = term
-        (pointer, array), units = self.arrays["weight", result.data[0]], self.units[result.width]
-        index, local = (f"tl.trans({name})" for name in (depth.index, depth.local))
-        if result.op == "transposed":
-            offset = f"({gate * operand.width} + {index}) * {result.width // self.heads} + {units.local}"
-        else:
-            offset = f"({gate * result.width} + {units.index}) * {operand.width // self.heads} + {local}"
-        mask = f"tl.trans({depth.exists}) & {units.exists}"
+        pointer, array = self.arrays["weight", result.data[0]]
+        row, column, height, width = (
+            (depth, units, operand.width, result.width)
+            if result.op == "transposed"
+            else (units, depth, result.width, operand.width)
+        )
+        offset = f"({gate * height} + {row.index}) * {width // self.heads} + {column.local}"
+        mask = f"{depth.exists} & {units.exists}"
         return self.factor(f"tl.load({pointer} + {self.direction} * {array.width} + ({offset}), {mask}, 0.0)")
 
     def factor(self, value: str) -> str:
@@ -153,14 +157,15 @@ class Tile:
         is_number = f"{value} == {value}"  # a NaN's bits could carry into the sign
         return self.source.let(f"tl.where({is_number}, ({bits}).to(tl.float32, bitcast=True), {value})")
 
-    def zeros(self, width: int) -> str:
-        return self.source.let(f"tl.full(({self.row_count}, {self.units[width].count}), 0.0, tl.float32)")
+    def dot(self, *operands: str) -> str:
+        """Of two blocks, added to a third if there is one."""
+        precision = ["input_precision='ieee'"] if self.scan.is_exact else []
+        precision += ["input_precision='tf32'"] if self.scan.tf32 else []
+        return f"tl.dot({', '.join([*operands, *precision])})"
 
-    def multiply(self, sums: str, operand: str, matrix: str) -> None:
-        precision = (
-            ", input_precision='ieee'" if self.scan.is_exact else ", input_precision='tf32'" * self.scan.tf32
-        )
-        self.source.line(f"{sums} = tl.dot({operand}, {matrix}, {sums}{precision})")
+    def total(self, addends: str) -> str:
+        """Each row's sum over its units."""
+        return f"tl.sum({addends}, 1)[:, None]"
 
     def biases(self, nodes: Iterable[Node]) -> list[Node]:
         """The vectors that these nodes add to their products."""
@@ -199,7 +204,7 @@ class Tile:
         if not (units := self.units.get(count := node.args[0].width)):
             return arguments[0]
         addends = f"tl.where({self.has_row} & {units.exists}, {arguments[0]}, 0.0)"
-        return self.source.let(f"tl.sum({addends}, 1)[:, None] / {float(count)}")
+        return self.source.let(f"{self.total(addends)} * {1 / count!r}")
 
 
 def state_leaf(index: int, width: int) -> Node:

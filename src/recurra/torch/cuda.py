@@ -1,8 +1,7 @@
 """Recurrent calls on CUDA tensors: what `recurra.torch.cpu` is for the CPU."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from recurra.gpu import forward as gpu_forward
 from recurra.gpu import passes
 from recurra.gpu.dropout import Masks
 from recurra.gpu.launch import why_not_triton
+from recurra.gpu.recording import Recording, form_of
+from recurra.operators.rnn.prepared import KEPT_CALLS
 from recurra.torch import base, cpu
 from recurra.torch.padding import Padding
 from recurra.torch.spec import Spec, Tables, descriptor_of, stack_of
@@ -67,14 +68,22 @@ def seed_device(x: Tensor) -> Any:
     return x.device if is_captured else "cpu"
 
 
-@contextlib.contextmanager
-def _running_on(x: Tensor) -> Iterator[None]:
-    is_cast = torch.is_autocast_enabled(DEVICE)
-    with (
-        torch.cuda.device_of(x),
-        torch.autocast(DEVICE, enabled=False) if is_cast else contextlib.nullcontext(),
-    ):
-        yield
+@functools.lru_cache(KEPT_CALLS)
+def _recording(*signature: Hashable) -> Recording:
+    return Recording()
+
+
+def _run_on(x: Tensor, function: Callable[..., Any], *arguments: Any) -> Any:
+    """On x's device, and without autocast."""
+    if torch.is_autocast_enabled(DEVICE):
+        with torch.autocast(DEVICE, enabled=False):
+            return _run_on(x, function, *arguments)
+    with torch.cuda.device_of(x):
+        return function(*arguments)
+
+
+def _allows_tf32(x: Tensor) -> bool:
+    return x.dtype is torch.float32 and torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 class Call:
@@ -89,13 +98,23 @@ class Call:
             arrays = Tables(numbers[0], numbers[1], numbers[2], None, 0).arrays(spec)
             Padding(self._stack, spec, tensors, tables).operator.check_tables(arrays)
 
+        seed = tables.seed
+        if seed is not None and seed.device != tensors[0].device:
+            seed = tensors[0].new_full((), int(seed), dtype=torch.int64)  # a copy would wait for the device
+        self._tables = tables._replace(seed=seed)
+        self._table_tensors = [each for each in self._tables[:-1] if each is not None]
+        self._signature = spec, taped, tables.p, *[each is None for each in tables]
+        self._forward_recordings: dict[tuple[bool, bool], Recording] = {}
+
+    def _recording(self, tensors: Sequence[Tensor], *choices: Hashable) -> Recording:
+        if self.spec.form == "packed":  # its tables' values decide shapes
+            return Recording()
+        return _recording(self._signature, choices, *map(form_of, tensors))
+
     def _arrange(self, tensors: Sequence[Tensor]) -> tuple[Padding, passes.Call]:
-        stack, spec, tables = self._stack, self.spec, self.tables
-        padding, seed = Padding(stack, spec, tensors, tables), tables.seed
+        stack, spec, tables = self._stack, self.spec, self._tables
+        padding = Padding(stack, spec, tensors, tables)
         x, initial, restart, inputs, weights = spec.split(tensors)
-        cpu.addresses_of(weights)
-        if seed is not None and seed.device != x.device:
-            seed = x.new_full((), int(seed), dtype=torch.int64)  # a copy would wait for the device
         return padding, passes.Call(
             stack,
             padding.sequence_in(x),
@@ -105,9 +124,10 @@ class Call:
             dict(zip(stack.weight_shapes, weights, strict=True)),
             padding.live(),
             padding.resets(),
-            Masks(spec.draws(tables.p, seed=0), seed),
+            Masks(spec.draws(tables.p, seed=0), tables.seed),
             spec.all_states,
-            torch.backends.cudnn.rnn.fp32_precision == "tf32",  # type: ignore[attr-defined]
+            x.dtype if spec.narrow_states else torch.float32,
+            _allows_tf32(x),
         )
 
     def _new_tape(self, call: passes.Call) -> Tensor:
@@ -115,42 +135,54 @@ class Call:
         return call.x.new_empty(call.x.shape[:2].numel() * token_bytes, dtype=torch.uint8)
 
     def forward(self, tensors: Sequence[Tensor], tape: Tensor | None = None) -> list[Tensor]:
-        with _running_on(tensors[0]):
-            padding, call = self._arrange(tensors)
-            if self._taped and tape is None and not self.spec.recompute:
-                tape = self._new_tape(call)
-            results = padding.results_out(*gpu_forward.forward(call, tape))
-        results = [each.detach() for each in results]  # autograd forbids changing a view in place
+        cpu.addresses_of(tensors)
+        given = [*tensors, *self._table_tensors, *([] if tape is None else [tape])]
+        choices = _allows_tf32(tensors[0]), tape is None
+        if not (recording := self._forward_recordings.get(choices)):
+            recording = self._forward_recordings[choices] = self._recording(given, *choices)
+        results = _run_on(tensors[0], recording.run, lambda: self._forward(tensors, tape), given)
+        return [each.detach() for each in results]  # autograd forbids changing a view in place
+
+    def _forward(self, tensors: Sequence[Tensor], tape: Tensor | None) -> list[Tensor]:
+        padding, call = self._arrange(tensors)
+        if self._taped and tape is None and not self.spec.recompute:
+            tape = self._new_tape(call)
+        results = padding.results_out(*gpu_forward.forward(call, tape))
         return [*results, call.x.new_empty(0) if tape is None else tape] if self._taped else results
 
     def backward(
-        self,
-        tensors: Sequence[Tensor],
-        tape: Tensor,
-        outputs: Sequence[Tensor | None],
-        needed: Sequence[bool],
+        self, tensors: Sequence[Tensor], tape: Tensor, outputs: Sequence[Any], needed: Sequence[bool]
+    ) -> list[Tensor | None]:
+        cpu.addresses_of(tensors)
+        given = [*tensors, *self._table_tensors, tape, *[each for each in outputs if each is not None]]
+        recording = self._recording(
+            given, _allows_tf32(tensors[0]), *needed, *[each is None for each in outputs]
+        )
+        return _run_on(
+            tensors[0], recording.run, lambda: self._backward(tensors, tape, outputs, needed), given
+        )
+
+    def _backward(
+        self, tensors: Sequence[Tensor], tape: Tensor, outputs: Sequence[Any], needed: Sequence[bool]
     ) -> list[Tensor | None]:
         x, names = tensors[0], self.spec.names(self._stack)
         wanted = {name for name, is_needed in zip(names, needed, strict=True) if is_needed}
-        with _running_on(x):
-            padding, call = self._arrange(tensors)
-            if self.spec.recompute:
-                gpu_forward.forward(call, tape := self._new_tape(call))
-            dy, *dstates = outputs
-            dy = x.new_zeros(*x.shape[:-1], self._stack.descriptor.output_size) if dy is None else dy
-            state_in = padding.every_in if self.spec.all_states else padding.state_in
-            given = [None if each is None else state_in(each) for each in dstates]
-            found = gpu_backward.backward(call, tape, padding.sequence_in(dy), given, wanted)
+        padding, call = self._arrange(tensors)
+        if self.spec.recompute:
+            gpu_forward.forward(call, tape := self._new_tape(call))
+        dy, *dstates = outputs
+        dy = x.new_zeros(*x.shape[:-1], self._stack.descriptor.output_size) if dy is None else dy
+        state_in = padding.every_in if self.spec.all_states else padding.state_in
+        given = [None if each is None else state_in(each) for each in dstates]
+        found = gpu_backward.backward(call, tape, padding.sequence_in(dy), given, wanted)
 
-            def as_given(name: str, tensor: Tensor) -> Tensor:
-                if (gradient := found.get(name)) is None:
-                    return torch.zeros_like(tensor)
-                if name.startswith("input."):
-                    gradient = gradient.sum_to_size(call.inputs[name.removeprefix("input.")].shape)
-                if name == "x" or name.startswith("input."):
-                    gradient = padding.sequence_out(gradient)
-                return gradient.reshape(tensor.shape).to(tensor.dtype)
+        def as_given(name: str, tensor: Tensor) -> Tensor:
+            if (gradient := found.get(name)) is None:
+                return torch.zeros_like(tensor)
+            if name.startswith("input."):
+                gradient = gradient.sum_to_size(call.inputs[name.removeprefix("input.")].shape)
+            if name == "x" or name.startswith("input."):
+                gradient = padding.sequence_out(gradient)
+            return gradient.reshape(tensor.shape).to(tensor.dtype)
 
-            return [
-                as_given(*each) if each[0] in wanted else None for each in zip(names, tensors, strict=True)
-            ]
+        return [as_given(*each) if each[0] in wanted else None for each in zip(names, tensors, strict=True)]

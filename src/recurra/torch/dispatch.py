@@ -10,8 +10,8 @@ from torch import Tensor
 from recurra.descriptors.checks import MAX_WIDTH
 from recurra.descriptors.rnn import MAX_LAYERS
 from recurra.torch import base, cuda, lowering
-from recurra.torch.autograd import Recurrence, call_type, recurrence
-from recurra.torch.module_calls import ModuleCalls
+from recurra.torch.autograd import call_type, recurrence
+from recurra.torch.module_calls import ModuleCalls, Runner, runner_of
 from recurra.torch.spec import Spec, Tables, describe, frozen_stack_of
 
 _AUTOCAST_WORK = 1 << 14  # tokens times units, below which casting the weights costs more than it saves
@@ -65,7 +65,7 @@ class Dispatching(base.Accelerated):
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         """torch.nn's. torch.compile would unroll a layer's steps, so it is kept from one that cuDNN runs."""
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():  # noqa: SIM102
+        if torch.compiler.is_dynamo_compiling() and not base.is_exporting():  # noqa: SIM102
             if isinstance(self, torch.nn.RNNBase) and self.weight_hh_l0.device.type == cuda.DEVICE:
                 return _outside_the_graph(super().forward, input, hx)
         return super().forward(input, hx)
@@ -161,16 +161,19 @@ class Dispatching(base.Accelerated):
             if not reason:
                 x, others, weights = cuda.autocast(x, others, weights)
                 reason, types = cuda.without_kernel(x, others, weights), [x.dtype] * 3
-                others = [each.float() if _is_narrow(each) else each for each in others]
         return (x, others, weights, types), reason
 
     def _on_kernels(
         self, spec: Spec, tensors: list[Tensor], tables: Tables, taped: bool, is_packed: bool, hx: Any
     ) -> Sequence[Tensor]:
+        run: Runner | None
         if call_type(tensors[0]) is cuda.Call:
-            call = cuda.Call(spec, tensors, tables, taped)
-            return Recurrence.apply(call, *tensors) if taped else call.forward(tensors)
-        results, run = self._calls().run(spec, tensors, tables, taped, self._frozen if is_packed else None)
+            run = runner_of(cuda.Call(spec, tensors, tables, taped), taped)
+            results, run = run(tensors) or (), None if torch.is_autocast_enabled(cuda.DEVICE) else run
+        else:
+            results, run = self._calls().run(
+                spec, tensors, tables, taped, self._frozen if is_packed else None
+            )
         is_plain = tables.lengths is tables.resets is tables.seed is None and not (
             spec.all_states or spec.inputs
         )

@@ -1,4 +1,4 @@
-"""What a recurrent module has prepared for the CPU: its plain calls, and packed copies of its weights."""
+"""What a recurrent module has prepared: its plain calls and, for the CPU, packed copies of its weights."""
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -22,6 +22,11 @@ Runner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor] | None]  # Non
 _WORTH_KEEPING = 1 << 20  # bytes of weights; fewer stay in a cache, and are as quickly packed as checked
 # `Function.apply` spends microseconds in looking for function transforms, which never get this far.
 _apply = super(torch.autograd.Function, Recurrence).apply
+
+
+def runner_of(call: Any, taped: bool) -> Runner:
+    """`call` is a device's `Call`."""
+    return (lambda tensors: _apply(call, *tensors)) if taped else call.forward
 
 
 class _Known(NamedTuple):
@@ -104,7 +109,7 @@ class ModuleCalls:
             wants_packed = True
         readable = cpu.readable(tensors, count)
         call = cpu.Call(spec, readable, tables, taped)
-        run = (lambda tensors: _apply(call, *tensors)) if taped else call.forward
+        run = runner_of(call, taped)
         return run(readable) or (), run if cpu.are_same(readable, tensors) and not wants_packed else None
 
     def _on_packed(self, call: cpu.Call) -> Runner:
