@@ -10,16 +10,14 @@ has its own multiplier, so numbers that swap places are noticed too. A block of 
 from typing import NamedTuple
 
 from recurra.jit.compiler import Signature
-from recurra.jit.control import Variable, loop, when
+from recurra.jit.control import Variable, local_array, loop, when
 from recurra.jit.values import (
     I8,
     I32,
     I64,
-    POINTER,
     Pointer,
     Value,
     constant,
-    emitter,
     minimum,
     select,
     vector,
@@ -73,8 +71,7 @@ def fingerprint(signature: Signature, stores: bool) -> Value:
     """Store the blocks' hashes, or return CHANGED if one differs. Without `words`, it does nothing."""
     task = _Task(signature)
     words, tasks, differences = task.pointer("words", I64), task.integer("tasks"), Variable(0)
-    padded = Pointer(emitter.get().entry.alloca(I8, BLOCK_BYTES), I8)
-    padded.raw.type = POINTER  # or llvmlite lets nothing but single bytes be stored there
+    padded = local_array(I8, BLOCK_BYTES)
 
     def visit(block: Pointer, stored: Pointer) -> None:
         if stores:

@@ -49,10 +49,6 @@ class _Recorder(TorchDispatchMode):
         spans = sorted((each.start, each.end) for each in self._buffers)
         self.is_ambiguous = any(a[1] > b[0] for a, b in itertools.pairwise(spans))  # arguments share memory
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # PyTorch would otherwise import its compiler, which takes seconds
-
     def _new(self, tensor: Tensor) -> str:
         name, start = f"t{len(self._buffers)}", tensor.data_ptr()
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -45,12 +45,6 @@ class Arguments:
         with self._on_entry():
             return pointer[0]
 
-    def slot_value(self, name: str) -> Value:
-        """A number that each run gives in the slot that the argument names."""
-        argument = self.integer(name)
-        with self._on_entry():
-            return self._frame[argument >> SLOT_SHIFT]
-
     def call(self, name: str, *passed: Pointer | Index) -> Value:
         """Run the `Routine` that the argument names."""
         routine = self.pointer(name, I64)

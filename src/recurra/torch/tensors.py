@@ -4,9 +4,7 @@
 `fully_shard` and `resize_`. So nothing here calls them.
 """
 
-import ctypes
 import functools
-import mmap
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,12 +16,11 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 
 from recurra.descriptors.checks import NARROW
 from recurra.runtime.buffers import Layout
-from recurra.runtime.memory import Array
+from recurra.runtime.memory import Array, prefer_huge_pages
 
 TYPES = {getattr(torch, name): name for name in ("float32", "float64", *NARROW)}
 
 _WORTH_RECYCLING = 1 << 20  # bytes; below this, malloc seldom returns pages to the system
-_WORTH_HUGE_PAGES = 4 << 20
 _RECYCLED_BYTES = 256 << 20
 _RECYCLED_STORAGES = 32
 
@@ -100,8 +97,7 @@ def _recycled(nbytes: int, shape: tuple[int, ...], strides: tuple[int, ...], dty
                 return tensor
     tensor = _empty_strided_cpu(tuple(shape), tuple(strides), dtype)
     storage, address = tensor.untyped_storage(), tensor.data_ptr()
-    if nbytes >= _WORTH_HUGE_PAGES and sys.platform == "linux":
-        _madvise()(address & -mmap.PAGESIZE, nbytes, mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(address, nbytes)
     if nbytes <= _RECYCLED_BYTES:
         _lent[storage._cdata] = _Lent(storage, address, nbytes)
     total = 0
@@ -110,10 +106,3 @@ def _recycled(nbytes: int, shape: tuple[int, ...], strides: tuple[int, ...], dty
         if total > _RECYCLED_BYTES or count >= _RECYCLED_STORAGES:
             _lent.pop(key, None)
     return tensor
-
-
-@functools.cache
-def _madvise() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )

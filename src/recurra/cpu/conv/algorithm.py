@@ -1,15 +1,23 @@
-"""What the planner and the operators ask of an algorithm."""
+"""What the algorithms share. The planner and the operators ask each of them for these:
+
+- `tile`: the steps along each axis that are computed together
+- `objection`: why it does not apply, if it does not
+- `chunk`: the outputs that a patch works on at once
+- `patch_tiles`: numbers of tiles in a patch that are worth costing
+- `cost`: of one patch
+- `forward`: the routine for one patch. Work on the weights that must come first goes into the recording.
+  Addresses, sizes and the problem's counts may be slots, so it only passes them on
+- `gradient`, if it has one: the routine that adds one patch to the weights' gradient
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from recurra.cpu.conv.geometry import Footprint, PatchSize, Problem, Strip
 from recurra.cpu.conv.moves import Image
 from recurra.cpu.conv.patches import Blocking, local_memory, shape_arguments
-from recurra.cpu.conv.sums import Sums
-from recurra.cpu.conv.weights import Weights
 from recurra.runtime.memory import Array
-from recurra.runtime.recording import Recording, Routine
+from recurra.runtime.recording import Recording
 
 # Bytes that reach a core in a cycle. A layer's weights have left the caches since its last call.
 NEAR_RATE, SHARED_RATE, MEMORY_RATE = 32, 14, 7
@@ -33,36 +41,6 @@ class Cost(NamedTuple):
     inputs: float
     outputs: float
     once: float = 0  # for the whole call
-
-
-class Algorithm(Protocol):
-    @property
-    def tile(self) -> tuple[int, ...]:
-        """The steps along each axis that are computed together."""
-
-    def objection(self, problem: Problem) -> str | None:
-        """Why it does not apply, if it does not."""
-
-    def chunk(self, problem: Problem) -> int:
-        """The outputs that a patch works on at once."""
-
-    def patch_tiles(self, problem: Problem, setting: Setting) -> Sequence[int]:
-        """Numbers of tiles in a patch that are worth costing."""
-
-    def cost(self, problem: Problem, patch: PatchSize, patches: int, setting: Setting) -> Cost: ...
-
-    def forward(
-        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, y: Image, weights: Weights
-    ) -> Routine:
-        """The routine for one patch. Work on the weights that must come first goes into the recording.
-
-        Addresses, sizes and the problem's counts may be slots, so it only passes them on.
-        """
-
-    def gradient(
-        self, recording: Recording, problem: Problem, blocking: Blocking, x: Image, dy: Image, sums: Sums
-    ) -> Routine:
-        """The routine that adds one patch to the weights' gradient."""
 
 
 class Places(NamedTuple):

@@ -8,7 +8,7 @@ from recurra.cpu.conv.blocks import Block, copy_in, copy_out
 from recurra.cpu.conv.geometry import Footprint, Strip
 from recurra.cpu.conv.patches import Patch
 from recurra.cpu.expressions import evaluate
-from recurra.cpu.matmul.ahead import Ahead
+from recurra.cpu.matmul.prefetching import PrefetchList
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, local_array, loop, repeat_while, when
 from recurra.jit.storage import ITEMSIZES, stored
@@ -101,7 +101,7 @@ class Image(NamedTuple):
     def move(self, strip: Strip) -> Routine:
         """It takes the strip, the patch, the first channel, the number of channels, and a flag.
 
-        With the flag it moves nothing, and lists the memory that it would touch in an `Ahead`.
+        With the flag it moves nothing, and lists the memory that it would touch in a `PrefetchList`.
         """
         compiled = kernel(_move, self.form._replace(like_image=(), strip_is_planar=strip.is_planar))
         return Routine(compiled, {**_strip_arguments(strip), **self.arguments})
@@ -244,7 +244,7 @@ class _Move:
             for line in (
                 loop(select(is_one_line, 1, block.lines * minimum(between_lines, 1))) if kind == 1 else ()
             ):
-                Ahead(self.strip).add(self.address(index, place, line, zero)[0], size)
+                PrefetchList(self.strip).add(self.address(index, place, line, zero)[0], size)
 
     def read(self, place: _Place, pixels: Value) -> None:
         """The lanes past the last channel become zero."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from recurra.cpu.conv.geometry import PatchSize, Problem
-from recurra.cpu.matmul.ahead import Ahead, ahead_bytes
+from recurra.cpu.matmul.prefetching import PrefetchList, prefetch_list_bytes
 from recurra.jit.compiler import Signature, kernel
 from recurra.jit.control import Variable, local_array, loop, when
 from recurra.jit.values import I8, I64, Index, Pointer, Type, Value, integer, minimum
@@ -108,7 +108,7 @@ class Work:
 
     def look_ahead(self, rows: Value, is_lanewise: bool = False, reads_y: bool = False) -> Pointer:
         """List what the next moves will touch, for products of that many `rows` in all to fetch."""
-        ahead = Ahead(self.local("ahead", I64))
+        ahead = PrefetchList(self.local("ahead", I64))
         ahead.clear(self.integer("pieces_ahead"))
         outputs = self.group * self.outputs + self.first, self.end - self.first
         inputs = outputs if is_lanewise else (self.group * self.inputs, self.inputs)
@@ -191,7 +191,7 @@ def shape_arguments(problem: Problem) -> dict[str, int]:
 def local_memory(recording: Recording, sizes: Mapping[str, int], pieces_ahead: int = 0) -> dict[str, int]:
     """The arguments for `Work.local`, from the bytes of each buffer."""
     arena = Arena(LINE)
-    for name, size in (*sizes.items(), ("ahead", ahead_bytes(pieces_ahead))):
+    for name, size in (*sizes.items(), ("ahead", prefetch_list_bytes(pieces_ahead))):
         arena.reserve(name, size)
     size = round_up(arena.size, _PAGE)
     addresses = arena.at(recording.scratch(recording.threads * size))

@@ -13,7 +13,7 @@ from recurra.cpu.conv.geometry import Cells, Channels, PatchSize, Problem
 from recurra.cpu.conv.patches import Blocking
 from recurra.cpu.conv.winograd.algorithm import Winograd, tile_sizes
 from recurra.cpu.conv.winograd.scheme import Scheme
-from recurra.cpu.matmul.ahead import PIECE
+from recurra.cpu.matmul.prefetching import PIECE
 from recurra.descriptors.conv import ConvDescriptor
 from recurra.jit import targets
 from recurra.jit.dots import Dot

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from recurra.cpu.matmul.ahead import Ahead
+from recurra.cpu.matmul.prefetching import PrefetchList
 from recurra.cpu.matmul.panels import DEPTH_BLOCK, header_rows
 from recurra.cpu.matmul.tile import Sums, paced_prefetch, tile, tile_rows
 from recurra.jit.compiler import Signature
@@ -134,7 +134,7 @@ class _Call:
         self.left, self.panel, self.result = (signature.pointer(element) for _ in range(3))
         self.width = target().lanes(dot.sum_size) * vectors
         following, size = signature.pointer(I8), signature.integer()
-        self._ahead = Ahead(signature.pointer(I64))
+        self._ahead = PrefetchList(signature.pointer(I64))
         step_bytes = self.width * dot.group * dot.right_size
         self._fetch = paced_prefetch(
             following, size, maximum(self.rows, 1), maximum(self.depth, 1), step_bytes

@@ -10,11 +10,11 @@ _FRACTION_BITS = 12
 _COUNT, _CAPACITY, _PACE, _PROGRESS, _HEADER = range(5)
 
 
-def ahead_bytes(capacity: int) -> int:
+def prefetch_list_bytes(capacity: int) -> int:
     return 8 * (_HEADER + capacity)
 
 
-class Ahead:
+class PrefetchList:
     """A list of pieces of memory, with how far the products have got through it."""
 
     def __init__(self, memory: Pointer) -> None:
