@@ -94,6 +94,28 @@ def test_an_if_on_a_switch_is_followed():
         assert turns(session) == "R" and ("nested" in session.nodes_taken) == (rate == 16)
 
 
+@pytest.mark.parametrize("before", [None, "Identity", "Not"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_if_on_an_input_is_followed_at_each_run(before, nested):
+    def choice(name):
+        branches = {
+            key: graphs.branch([node(operator, "s1", f"{name}.{key}")], f"{name}.{key}")
+            for key, operator in (("then_branch", "Relu"), ("else_branch", "Neg"))
+        }
+        return node("If", "flag" if before else "given", name, **branches)
+
+    outer = {key: graphs.branch([choice(key)], key) for key in ("then_branch", "else_branch")}
+    nodes = [*FIRST, node(before, "given", "flag")] if before else [*FIRST]
+    nodes.append(node("If", "other", "z", **outer) if nested else choice("z"))
+    feeds = X | {"given": np.array(True), "other": np.array([True])}
+    built = model(nodes, feeds, TWO_LAYERS, "z")
+    session, theirs = InferenceSession(built, take="all"), onnxruntime.InferenceSession(graphs.source(built))
+    for given in (True, False, True, False):
+        feeds["given"] = np.array(given)
+        graphs.assert_same(session.run(None, feeds), theirs.run(None, feeds))
+        assert turns(session) == "R"
+
+
 @pytest.mark.parametrize("between", ["Neg", "Floor"])
 def test_an_if_on_a_shape_is_followed(between):
     wide = graphs.branch([node("Relu", "s1", "wide")], "wide")
@@ -210,8 +232,31 @@ def test_an_index_out_of_range_gets_onnx_runtimes_error(guard_pages):
     assert session.run(None, feeds)[0].shape == (20, 7) and session.nodes_taken == ("z",)
 
 
+@pytest.mark.parametrize("small_model", [0, 1 << 30])
+def test_weights_that_only_a_layer_holds_are_made_again_for_others(monkeypatch, small_model):
+    """For another branch, for a node that stays behind, and for a session of the whole model."""
+    monkeypatch.setattr("recurra.onnx.planner._SMALL_MODEL", small_model)
+    feeds = {"x": normal(1, 32, 12, 40), "flag": np.array(True)}
+    constants = {"K": normal(32, 32, 3, 3) / 17, "b": normal(32), "M": normal(40, 56) / 6}
+    layers = graphs.branch([conv("x", "c"), node("MatMul", "c M", "first")], "first")
+    floors = [
+        node("Floor", "M", "whole"),
+        conv("x", "d", strides=[2, 1]),
+        node("MatMul", "d whole", "second"),
+    ]
+    choice = node("If", "flag", "z", then_branch=layers, else_branch=graphs.branch(floors, "second"))
+    built = model([choice], feeds, constants, "z", shapes={"x": [1, 32, "height", 40]})
+    session, theirs = check(built, feeds), onnxruntime.InferenceSession(graphs.source(built))
+    held = session._planner.survey.model.weights.held
+    assert callable(held["K"]) and callable(held["M"])
+    for flag, height in ((False, 12), (True, 300), (False, 5)):
+        feeds = {"x": normal(1, 32, height, 40), "flag": np.array(flag)}
+        graphs.assert_same(session.run(None, feeds), theirs.run(None, feeds))
+    graphs.assert_same(session._planner.whole().run(None, feeds), theirs.run(None, feeds))
+
+
 def test_allow_tf32_permits_coarser_products():
-    feeds, constants = {"x": normal(1, 64, 40, 40)}, {"K": normal(64, 64, 3, 3) / 24, "b": normal(64)}
+    feeds, constants = {"x": normal(1, 256, 24, 24)}, {"K": normal(256, 256, 3, 3) / 48, "b": normal(256)}
     built = model([conv("x", "z")], feeds, constants, "z")
     exact, coarse = (InferenceSession(built, allow_tf32=flag).run(None, feeds)[0] for flag in (False, True))
     assert 0 < np.linalg.norm(coarse - exact) / np.linalg.norm(exact) < 1e-3

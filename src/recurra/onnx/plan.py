@@ -102,9 +102,9 @@ class Plan:
                 for fixed, found in zip(declared, x.shape, strict=False)
             ):
                 return False
-        return bool(self.steps) or all(
-            np.array_equal(feeds[name], value) for name, value in self._switches.items()
-        )
+        # Steps check the conditions that they compute, but an input can be one itself.
+        unchecked = self._switches.keys() & (self._model.conditions if self.steps else self._switches)
+        return all(np.array_equal(feeds[name], self._switches[name]) for name in unchecked)
 
     def run(
         self, names: Sequence[str], values: dict[str, Array], threads: int, run_options: Any
