@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -312,10 +313,11 @@ def test_autocast_and_narrower_arithmetic():
         compiled(model, options={"tf32": True})(x)
 
 
-def test_a_quantised_model_stays_quantised():
+@pytest.mark.parametrize("copied", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_quantised_model_stays_quantised(copied):
     model, x = nn.LSTM(128, 128), randn(5, 2, 128).float()
     exact = model(x)[0].detach()
-    found = compiled(quantize(model))(x)[0]
+    found = compiled(copied(quantize(model)))(x)[0]
     assert (found - model(x)[0]).norm() < 0.1 * (found - exact).norm()
 
 

@@ -68,4 +68,4 @@ def inference(row: ConvRow, threads: int) -> Heat:
         contestants += onnx_peers.contestants(model, {"x": x}, counts)
     if find_spec("ncnn"):
         contestants += [_ncnn(x, weight, bias, count) for count in counts]
-    return Heat(row.name, contestants, exact(weight, bias)(x), row.operations)
+    return Heat(row.name, contestants, exact(weight, bias)(x), row.operations, reading=(4 * row.numbers, 1))

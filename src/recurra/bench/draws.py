@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from recurra import cells
 from recurra.bench.catalogue import SUITES
@@ -12,7 +13,9 @@ _SHARES = {
     "numpy": 8, "live": 3, "train": 4, "onnx": 2, "int8": 1, "bfloat16": 1, "cells": 1,
     "conv": 4, "conv-first": 2, "conv-train": 2, "conv-int8": 1,
     "sequences": 6, "sequences-train": 3, "images": 3, "blocks": 3, "graphs": 4,
+    "jax": 1, "jax-train": 1, "keras": 1,
 }  # fmt: skip
+_NEEDS = {"jax": "jax", "jax-train": "jax", "keras": "keras"}  # without it, the suite is not drawn
 _MOST_OPERATIONS, _MOST_NUMBERS = 1e9, 1 << 23  # so that a problem takes seconds
 
 
@@ -36,7 +39,7 @@ def _recurrent(generator: random.Random, suite: str) -> tuple[str, dict[str, int
     if (
         cell == "lstm"
         and fields["hidden"] > 1
-        and suite not in ("onnx", "int8")
+        and suite not in ("onnx", "int8", "keras")
         and generator.random() < 0.15
     ):
         fields["proj"] = _size(generator, fields["hidden"] - 1)
@@ -90,7 +93,8 @@ def _text(generator: random.Random, suite: str) -> str:
 
 def problems(count: int, seed: int) -> Iterator[tuple[str, str]]:
     generator = random.Random(seed)
-    for suite in generator.choices(list(_SHARES), list(_SHARES.values()), k=count):
+    shares = {suite: share for suite, share in _SHARES.items() if find_spec(_NEEDS.get(suite, "recurra"))}
+    for suite in generator.choices(list(shares), list(shares.values()), k=count):
         while True:
             row = SUITES[suite].parse(text := _text(generator, suite))
             if row.operations <= _MOST_OPERATIONS and row.numbers <= _MOST_NUMBERS:

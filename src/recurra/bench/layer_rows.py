@@ -93,10 +93,14 @@ SMALL_ROWS = (
     rows.Row("gru-16-16", "gru", 16, 16, steps=10),
     rows.Row("lstm-32-32", "lstm", 32, 32, steps=8),
     rows.Row("lstm-step-64", "lstm", 64, 64, steps=1),
+    rows.Row("gru-24-48", "gru", 24, 48, steps=20),
+    rows.Row("lstm-batch-4", "lstm", 16, 32, steps=12, batch=4),
     LayerRow(16, 16, 3, 8, 2),
     LayerRow(3, 16, 3, 16, 2),
     LayerRow(32, 32, 3, 64),
     LayerRow(16, 16, 7, 160, dilation=2),
+    LayerRow(32, 32, 3, 12, 2),
+    LayerRow(48, 48, 5, 100),
 )
 
 

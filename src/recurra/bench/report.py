@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from recurra.bench import race
-from recurra.bench.peak import peak
+from recurra.bench.peak import bandwidth, peak
 from recurra.bench.suites import Heat
 
 Result = dict[str, Any]
@@ -25,8 +25,11 @@ def measure(heat: Heat, threads: int, rounds: int, seconds: float) -> Result:
                 raise
             wrong.append(str(error))
     copy = dataclasses.replace(contestants[0], library="copy")
-    machine, peak_operations = peak(threads)
-    *times, copy_time, peak_time = race.race([*contestants, copy, machine], rounds, seconds)
+    size, sweeps = heat.reading
+    limits = [peak(threads)] * bool(heat.operations) + ([bandwidth(threads, size)] if size else [])
+    times = race.race([*contestants, copy, *(each for each, _ in limits)], rounds, seconds)
+    rates = {each.library: work / times.pop() for each, work in reversed(limits)}
+    copy_time = times.pop()
     libraries: dict[str, Result] = {}
     for index in sorted(range(len(times)), key=times.__getitem__):
         contestant = contestants[index]
@@ -47,8 +50,9 @@ def measure(heat: Heat, threads: int, rounds: int, seconds: float) -> Result:
         "fastest_peer": fastest,
         "wrong_peers": wrong,
         "ratio": libraries[fastest]["time"] / ours if fastest else None,
-        "peak_gflops": peak_operations / peak_time / 1e9,
-        "share_of_peak": heat.operations / ours / (peak_operations / peak_time),
+        "peak_gflops": rates.get("peak", 0) / 1e9,
+        "share_of_peak": heat.operations / ours / rates.get("peak", 1),
+        "share_of_bandwidth": size * sweeps / ours / rates.get("bandwidth", 1),
         "noise": abs(copy_time / times[0] - 1),
     }
 
@@ -58,15 +62,16 @@ def duration(seconds: float) -> str:
 
 
 def heading(name_width: int) -> str:
-    return (
-        f"{'row':<{name_width}} {'recurra':>10} {'ratio':>7} {'of peak':>8} {'noise':>6} {'error':>8}  peers"
-    )
+    columns = f"{'recurra':>10} {'ratio':>7} {'of peak':>8} {'of read':>8} {'noise':>6} {'error':>8}"
+    return f"{'row':<{name_width}} {columns}  peers"
 
 
 def line(result: Result, name_width: int) -> str:
     ours = result["libraries"]["recurra"]
-    of_peak = f"{result['share_of_peak']:.0%}" if result["share_of_peak"] else "-"
-    share = f"{of_peak:>8} {result['noise']:>6.0%} {ours['error']:>8.1e}"
+    shares = [
+        f"{result[name]:.0%}" if result[name] else "-" for name in ("share_of_peak", "share_of_bandwidth")
+    ]
+    share = f"{shares[0]:>8} {shares[1]:>8} {result['noise']:>6.0%} {ours['error']:>8.1e}"
     peers = ", ".join(f"{k} {duration(v['time'])}" for k, v in result["libraries"].items() if k != "recurra")
     ratio = f"{result['ratio']:.2f}x" if result["ratio"] else "-"
     start = f"{result['row']:<{name_width}} {duration(ours['time']):>10} {ratio:>7}"
@@ -101,7 +106,8 @@ def summary(results: Sequence[Result]) -> Iterator[str]:
         ratios = [each[library]["time"] / each["recurra"]["time"] for each in timings]
         mean = statistics.geometric_mean(ratios)
         yield f"  {mean:.2f}x {library}, on {len(ratios)} row(s); lowest {min(ratios):.2f}x"
-    yield f"multiply-add peak {statistics.median(result['peak_gflops'] for result in results):.0f} GFLOP/s"
+    if peaks := [result["peak_gflops"] for result in results if result["peak_gflops"]]:
+        yield f"multiply-add peak {statistics.median(peaks):.0f} GFLOP/s"
     for result in results:
         for library, timing in result["libraries"].items():
             if "paced" in timing:

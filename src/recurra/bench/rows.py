@@ -57,6 +57,14 @@ class Row:
         """About as many as the problem holds."""
         return self.weights + self.steps * self.batch * (self.input + self.hidden * self.directions)
 
+    def reading(self, passes: int = 1) -> tuple[int, int]:
+        """In float32. A step reads a layer's recurrent matrices, and a call of one step reads all weights."""
+        if self.steps == 1:
+            return 4 * self.weights, passes
+        shapes = self.descriptor.layer_shapes(0)
+        recurrent = sum(math.prod(shapes[name]) for name in ("weight_hh", "weight_hr") if name in shapes)
+        return 4 * recurrent, passes * self.steps * self.layers * self.directions
+
     def random_input(self) -> Array:
         return np.random.default_rng(1).standard_normal((self.steps, self.batch, self.input), np.float32)
 

@@ -20,6 +20,7 @@ class Heat:
     operations: float
     paced: bool = False  # also time it at the pace of audio
     tolerance: float = TOLERANCE
+    reading: tuple[int, int] = 0, 0  # bytes that any implementation goes through, and how many times
 
 
 def thread_counts(most: int) -> list[int]:
@@ -54,4 +55,5 @@ def inference(row: Row, threads: int) -> Heat:
         in_float64(rnn)(x, lengths=row.lengths)[0],
         row.operations,
         row.steps == row.batch == 1,
+        reading=row.reading(),
     )

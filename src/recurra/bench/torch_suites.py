@@ -58,7 +58,9 @@ def train(row: Row, threads: int) -> Heat:
     )
     contestants = torch_peers.contestants("recurra", ours, [threads], gradients=True)
     contestants += torch_peers.contestants("torch", theirs, thread_counts(threads), gradients=True)
-    return Heat(row.name, contestants, _exact_gradient(row, rnn, x, dy), 3 * row.operations)
+    return Heat(
+        row.name, contestants, _exact_gradient(row, rnn, x, dy), 3 * row.operations, reading=row.reading(2)
+    )
 
 
 def resets(row: Row, threads: int) -> Heat:

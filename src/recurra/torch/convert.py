@@ -35,6 +35,18 @@ class _StaysInEvaluation:
     def __call__(self, mode: bool = True) -> nn.Module:
         return type(self.model).train(self.model, False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The tensors of a copy or a pickle are frozen as these are."""
+        tensors = *self.model.parameters(), *self.model.buffers()
+        return vars(self) | {
+            "frozen": [(each, frozen_tensors[each]) for each in tensors if each in frozen_tensors]
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for tensor, settings in state.pop("frozen", ()):
+            frozen_tensors[tensor] = settings
+        vars(self).update(state)
+
 
 def why_left(module: nn.Module) -> str:
     """Why `accelerate` leaves this module to PyTorch; nothing if it is taken, or not of our kinds."""
