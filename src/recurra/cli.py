@@ -124,7 +124,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "(default: all rows)",
     )  # fmt: skip
     suites_help = "; ".join(f"{name}: {suite.summary}" for name, suite in catalogue.SUITES.items())
-    bench.add_argument("--suite", choices=catalogue.SUITES, help=f"{suites_help} (default: numpy)")
+    bench.add_argument(
+        "--suite", choices=catalogue.SUITES, help=f"{suites_help.replace('%', '%%')} (default: numpy)"
+    )
     bench.add_argument(
         "--device", choices=_DEFAULT_SUITES, default="cpu", help="cuda makes cuda the default suite"
     )

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 # From a step's input product, the states, [weight_hh, bias_hh, *vectors] and the attention, to new states.
-Step: TypeAlias = Callable[[Tensor, list[Tensor], list[Tensor], Tensor], list[Tensor]]
+type Step = Callable[[Tensor, list[Tensor], list[Tensor], Tensor], list[Tensor]]
 
 
 def _norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:

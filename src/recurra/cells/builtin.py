@@ -1,14 +1,13 @@
 """The built-in cells. `gate[name]` is that gate's activation. Gates are in PyTorch's order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
 
 from recurra.cells import ops
 from recurra.cells.cell import RecurrentProducts
 from recurra.cells.expression import Expression
 
-Values: TypeAlias = Sequence[Expression]
-Activations: TypeAlias = Mapping[str, Callable[[Expression], Expression]]
+type Values = Sequence[Expression]
+type Activations = Mapping[str, Callable[[Expression], Expression]]
 
 
 def rnn(wx: Values, rh: RecurrentProducts, state: Values, *, gate: Activations) -> tuple[Expression]:

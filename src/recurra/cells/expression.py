@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from recurra.cells.graph import CONDITIONS, Node
 
@@ -135,7 +135,7 @@ class Expression:
     __rmatmul__ = __matmul__
 
 
-Term: TypeAlias = Expression | float
+type Term = Expression | float
 
 
 def _number(term: Any) -> Node:

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-Term: TypeAlias = tuple[Any, int]  # a factor, and the number of a value
-Name: TypeAlias = int | None  # the number of a value, or None for zero
+type Term = tuple[Any, int]  # a factor, and the number of a value
+type Name = int | None  # the number of a value, or None for zero
 
 
 @dataclass(frozen=True, eq=False)

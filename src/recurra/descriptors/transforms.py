@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from recurra.descriptors.linear import Draft, Name, Program
 
@@ -19,7 +19,7 @@ REAL_POINTS = {1: (), 4: ("1",), 6: ("5/8", "3/2"), 7: ("5/16", "7/8", "7/4"), 8
 # Longer tiles have the roots of z^N = -1 as their points, which stay accurate at any N.
 COMPLEX_SIZES = (16, 32, 64)
 
-_Complex: TypeAlias = tuple[Name, Name]
+type _Complex = tuple[Name, Name]
 
 
 class Transforms(NamedTuple):

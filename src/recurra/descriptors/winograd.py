@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
 from recurra.descriptors import checks
 from recurra.descriptors.transforms import transforms
 
-_Array: TypeAlias = np.ndarray[Any, Any]
+type _Array = np.ndarray[Any, Any]
 
 # A layout is an order of these axes: t, the position in the tile; O, o and p, an output channel's outer
 # block, block and place in it; and I, i and j, the same for an input channel. Then its alpha.

@@ -8,14 +8,14 @@ its place in an argument or in an allocation. A recording holds no memory.
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_Replay: TypeAlias = Callable[[Sequence[Tensor]], list[Any]]
+type _Replay = Callable[[Sequence[Tensor]], list[Any]]
 
 ALIGNMENT = 16  # of the addresses that kernels take, in bytes
 PATIENCE = 3  # calls before the one that is recorded, which costs as much as several

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ from recurra.runtime.memory import round_up
 #   "state": [directions, rows, width], before the first step or after the last
 #   "weight": [directions, width], a matrix being flattened
 #   "scratch": [2, rows, directions, width]; a step has the half of its own parity
-Key: TypeAlias = tuple[str, str]
+type Key = tuple[str, str]
 
 MARKS: Key = "token", "marks"  # 0 past a row's end, 1 at a step, 2 at a step after which the state restarts
 WX: Key = "token", "wx"  # the input product, without its bias

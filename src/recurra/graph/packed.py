@@ -46,7 +46,8 @@ class Packed:
 
         Each of them gets a function that makes it again, so that its owner can let go too.
         """
-        names, makers = {(address(each), each.nbytes): name for name, each in arrays.items()}, {}
+        names = {(address(each), each.nbytes): name for name, each in arrays.items()}
+        makers: dict[str, Callable[[], Array]] = {}
         for reference in self._snapshots.valuerefs():  # a list, which other threads cannot change
             snapshot: Any = reference()
             for view in snapshot.sources if isinstance(snapshot, convolution_weights.PackedWeights) else ():

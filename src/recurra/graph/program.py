@@ -6,7 +6,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from recurra.runtime.sizes import Dim, Shape, Tape, derive, value_of
 _PATIENCE = 1.0  # seconds
 _MOST_PATTERNS = 16
 
-Around: TypeAlias = Callable[[Recording], contextlib.AbstractContextManager[Any]]
+type Around = Callable[[Recording], contextlib.AbstractContextManager[Any]]
 
 
 class Builder:

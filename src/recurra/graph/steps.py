@@ -1,7 +1,7 @@
 """From a placed operation to the operator that emits its kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from recurra.cells.graph import Node, rebuild
 from recurra.cpu.fused import NOTHING, VALUE, Fused, operand
@@ -18,11 +18,11 @@ from recurra.runtime.buffers import Buffer
 from recurra.runtime.recording import Recording
 from recurra.runtime.sizes import example
 
-Places: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], str]  # a `View`, as places on a tape
-Buffers: TypeAlias = Sequence[Buffer]  # by the numbers of the views
-Values: TypeAlias = Callable[[Any], Any]  # of symbols
-Emit: TypeAlias = Callable[[Recording, Buffers, Values], None]
-Numbering: TypeAlias = Callable[[Tensor], int]
+type Places = tuple[int, int, tuple[int, ...], tuple[int, ...], str]  # a `View`, as places on a tape
+type Buffers = Sequence[Buffer]  # by the numbers of the views
+type Values = Callable[[Any], Any]  # of symbols
+type Emit = Callable[[Recording, Buffers, Values], None]
+type Numbering = Callable[[Tensor], int]
 
 
 def _fused(

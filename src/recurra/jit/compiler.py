@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -52,7 +52,7 @@ class Kernel(NamedTuple):
 
 
 # Takes a Signature and then its specialisation, whose repr() must identify it.
-Source: TypeAlias = Callable[..., Value | None]
+type Source = Callable[..., Value | None]
 
 _lock = threading.RLock()
 _loaded: dict[Hashable, Kernel] = {}

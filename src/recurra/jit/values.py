@@ -6,13 +6,13 @@ import copy
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
 from recurra.jit.targets import Target
 
-Type: TypeAlias = Any  # an llvmlite type
+type Type = Any  # an llvmlite type
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 POINTER, VOID = ir.PointerType(), ir.VoidType()
@@ -174,8 +174,8 @@ class Value:
         return self.shuffle([min(start + lane, self.lanes) for lane in range(lanes)])
 
 
-Operand: TypeAlias = Value | int | float
-Index: TypeAlias = Value | int
+type Operand = Value | int | float
+type Index = Value | int
 
 
 class Pointer:

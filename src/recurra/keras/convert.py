@@ -3,15 +3,13 @@
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
 from recurra.formats.keras_layers import kind
 from recurra.keras import layers
 from recurra.keras.backends import current, log
-
-Model = TypeVar("Model")
 
 
 def _replacement(layer: Any) -> tuple[str, Callable[..., Any]] | None:
@@ -36,7 +34,7 @@ def _forget_traces(model: Any) -> None:
             layer.train_function = layer.test_function = layer.predict_function = None
 
 
-def accelerate(model: Model) -> Model:
+def accelerate[Model](model: Model) -> Model:
     """Run the LSTM, GRU, SimpleRNN and Bidirectional layers of a model on recurra. In place; returns it.
 
     It works before or after `compile`. Variables stay the same objects, and a saved model loads without
@@ -65,7 +63,7 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def restore(model: Model) -> Model:
+def restore[Model](model: Model) -> Model:
     """Undo `accelerate`, in place, and return the model. Raises TypeError if it is not a Keras layer.
 
     >>> layer = keras.layers.GRU(8)

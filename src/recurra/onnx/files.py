@@ -4,13 +4,12 @@ import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper
 
-Source: TypeAlias = str | bytes | os.PathLike[str] | onnx.ModelProto
+type Source = str | bytes | os.PathLike[str] | onnx.ModelProto
 
 _FIRST_BYTE = b"\x08"  # of field 1, the IR version, which every writer puts first
 _LOOKALIKES = {

@@ -6,7 +6,7 @@ import copy
 import graphlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -26,10 +26,9 @@ PLAIN_ELEMENTS = {
 LONGEST_SETTING = 64  # elements; a longer constant holds weights, and a shorter may be a shape
 
 _UNREPEATABLE = ("Random", "Bernoulli", "Multinomial", "Dropout")
-Proto = TypeVar("Proto")
 
 
-def _detached(proto: Proto) -> Proto:
+def _detached[Proto](proto: Proto) -> Proto:
     """A part of a message keeps all of it in memory; this copy does not."""
     return copy.deepcopy(proto)
 

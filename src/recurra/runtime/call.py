@@ -5,7 +5,7 @@ import functools
 import logging
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from recurra.runtime import memory
 from recurra.runtime.openmp import default_team
@@ -84,10 +84,7 @@ class PreparedCall:
             log.info("%d of %d thread(s): %s", self.threads, self._most_threads, "; ".join(self.notes))
 
 
-Prepared = TypeVar("Prepared")
-
-
-class Signatures(dict[Hashable, Prepared]):
+class Signatures[Prepared](dict[Hashable, Prepared]):
     """What a front end has prepared, by all that its checks and its recording depend on."""
 
     MOST = 512

@@ -7,11 +7,11 @@ import math
 import mmap
 import sys
 import weakref
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Array: TypeAlias = np.ndarray[Any, Any]
+type Array = np.ndarray[Any, Any]
 
 LINE = 64  # bytes in a cache line
 _KEPT_BYTES = 256 << 20

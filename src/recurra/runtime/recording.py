@@ -9,7 +9,7 @@ Arguments and sizes of memory may also be symbols (see `sizes`). One recording t
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,8 +46,7 @@ class Routine(NamedTuple):
     arguments: "Named"
 
 
-Named: TypeAlias = Mapping[str, int | Routine]
-Option = TypeVar("Option")
+type Named = Mapping[str, int | Routine]
 
 
 class _Draft(NamedTuple):
@@ -123,7 +122,7 @@ class Recording:
         self.kept.append(values)
         return derive(memory.address, values)
 
-    def choose(self, key: str, options: Sequence[Option]) -> Option:
+    def choose[Option](self, key: str, options: Sequence[Option]) -> Option:
         """One of some plans with the same bits, best guess first; see `tuning`. `key` names the problem."""
         if len(options) == 1:
             return options[0]

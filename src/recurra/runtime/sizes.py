@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-Dim: TypeAlias = Any  # an int or a Size
-Shape: TypeAlias = tuple[Dim, ...]
+type Dim = Any  # an int or a Size
+type Shape = tuple[Dim, ...]
 
 _SLACK = 1.3  # the factor by which a size may differ from the one that a plan was made for
 

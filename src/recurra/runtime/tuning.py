@@ -9,7 +9,6 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import TypeAlias
 
 from recurra.runtime import choices
 from recurra.runtime.call import PreparedCall
@@ -27,7 +26,7 @@ _HOPELESS = 1.15
 _UNDISTURBED = 0.85  # of the time that its threads wanted, which a duel must get for its result to be stored
 
 # It yields the call to run, and is sent the seconds that this took.
-_Timing: TypeAlias = Generator[PreparedCall, float, None]
+type _Timing = Generator[PreparedCall, float, None]
 
 
 def _turn(call: PreparedCall) -> Generator[PreparedCall, float, float]:

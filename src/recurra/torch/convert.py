@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import Counter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,8 +21,6 @@ from recurra.torch.base import (
     plain_class,
 )
 from recurra.torch.dispatch import Dispatching
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class _StaysInEvaluation:
@@ -84,7 +82,7 @@ def _warn(function: str, reason: str) -> None:
         warnings.warn(f"recurra.torch.{function} converted nothing: {reason}", stacklevel=3)
 
 
-def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
+def accelerate[Model: nn.Module](model: Model, *, recompute: bool | None = None) -> Model:
     """Run the model's recurrent layers, and the convolutions that gain, on recurra. In place; returns it.
 
     Parameters stay the same objects, and each call uses their current values. With `recompute`, training
@@ -101,7 +99,7 @@ def accelerate(model: Model, *, recompute: bool | None = None) -> Model:
     return model
 
 
-def freeze(model: Model, *, allow_tf32: bool = False) -> Model:
+def freeze[Model: nn.Module](model: Model, *, allow_tf32: bool = False) -> Model:
     """`accelerate` for inference: layers pack their weights at once, and again after any change to them.
 
     The model stays in evaluation mode, even after `.train()`, and its parameters stop requiring gradients.
@@ -116,7 +114,7 @@ def freeze(model: Model, *, allow_tf32: bool = False) -> Model:
     return _freeze(model, allow_tf32, quantized=False)
 
 
-def quantize(model: Model) -> Model:
+def quantize[Model: nn.Module](model: Model) -> Model:
     """`freeze`, with the recurrent layers' weights packed as int8. The parameters do not change.
 
     Raises ValueError if a recurrent weight is float64, is not finite, or is not on the CPU.
@@ -139,7 +137,7 @@ def quantize(model: Model) -> Model:
     return _freeze(model, allow_tf32=False, quantized=True)
 
 
-def _freeze(model: Model, allow_tf32: bool, quantized: bool) -> Model:
+def _freeze[Model: nn.Module](model: Model, allow_tf32: bool, quantized: bool) -> Model:
     with contextlib.suppress(NotImplementedError):  # the module of an exported program has no modes
         model.eval()
         if not isinstance(model.train, _StaysInEvaluation):
@@ -156,7 +154,7 @@ def _freeze(model: Model, allow_tf32: bool, quantized: bool) -> Model:
     return model
 
 
-def restore(model: Model) -> Model:
+def restore[Model: nn.Module](model: Model) -> Model:
     """Undo `accelerate`, `freeze` or `quantize`. A layer with options that torch.nn lacks keeps its class.
 
     >>> type(restore(accelerate(nn.GRU(4, 8)))) is nn.GRU

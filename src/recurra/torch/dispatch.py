@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from recurra.torch.spec import Spec, Tables, describe, frozen_stack_of
 _AUTOCAST_WORK = 1 << 14  # tokens times units, below which casting the weights costs more than it saves
 # x; its states and inputs; the weights; and the types in which torch.nn returns the output, the first state
 # and the others.
-_Operands: TypeAlias = tuple[Any, list[Any], list[Tensor], list[Any]]
+type _Operands = tuple[Any, list[Any], list[Tensor], list[Any]]
 
 
 @torch.compiler.assume_constant_result

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
@@ -16,11 +16,10 @@ from recurra.runtime.recording import Recording
 from recurra.torch.base import threads, without_kernel
 from recurra.torch.tensors import layout_of
 
-Packed = TypeVar("Packed")
 _address, _version = Tensor.data_ptr, operator.attrgetter("_version")
 
 
-class Kept(Generic[Packed]):
+class Kept[Packed]:
     """What `pack()` makes of `tensors`, with the means to tell whether it is still current.
 
     Python checks the tensors' types, shapes and strides, and the job itself checks their bytes:

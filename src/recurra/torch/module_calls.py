@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from recurra.torch.kept import Kept, Patience
 from recurra.torch.spec import Spec, Tables, frozen_stack_of, stack_of
 from recurra.torch.tensors import to_array
 
-Runner: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor] | None]  # None if it no longer applies
+type Runner = Callable[[Sequence[Tensor]], Sequence[Tensor] | None]  # None if it no longer applies
 
 _WORTH_KEEPING = 1 << 20  # bytes of weights; fewer stay in a cache, and are as quickly packed as checked
 # `Function.apply` spends microseconds in looking for function transforms, which never get this far.

@@ -12,7 +12,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from recurra.cpu.matmul.panels import Panels
 from recurra.descriptors.conv import Axis, ConvDescriptor
@@ -22,7 +22,7 @@ from recurra.jit.storage import ITEMSIZES
 from recurra.jit.targets import Target
 from recurra.runtime.memory import LINE, round_up
 
-PatchSize: TypeAlias = tuple[tuple[int, int], ...]  # (steps, lattices) for each axis
+type PatchSize = tuple[tuple[int, int], ...]  # (steps, lattices) for each axis
 
 
 def even_size(total: int, most: int) -> int:

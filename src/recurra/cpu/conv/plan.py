@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from recurra.cpu.conv.algorithm import Cost, Setting
 from recurra.cpu.conv.direct.algorithm import Direct
@@ -23,7 +23,7 @@ from recurra.runtime.sizes import Dim, Size, room_for
 
 log = logging.getLogger("recurra")
 
-Algorithm: TypeAlias = Direct | Planar | Winograd
+type Algorithm = Direct | Planar | Winograd
 
 _WORTH_A_THREAD = 12_000  # cycles
 _LONGEST_RUN = 32  # lattices of a dilation that a patch takes together

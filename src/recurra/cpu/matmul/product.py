@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from recurra.cpu.matmul.prefetching import PrefetchList
 from recurra.cpu.matmul.panels import DEPTH_BLOCK, header_rows
+from recurra.cpu.matmul.prefetching import PrefetchList
 from recurra.cpu.matmul.tile import Sums, paced_prefetch, tile, tile_rows
 from recurra.jit.compiler import Signature
 from recurra.jit.control import Variable, cases, loop, repeat_while, when

@@ -1,7 +1,6 @@
 """The one matrix-product tile: a block of sums held in registers."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from recurra.jit.control import Variable, loop
 from recurra.jit.system import prefetch
@@ -9,7 +8,7 @@ from recurra.jit.targets import Target
 from recurra.jit.values import I8, Index, Pointer, Value, fma, integer, minimum
 from recurra.runtime.memory import LINE
 
-Sums: TypeAlias = list[list[Value]]  # [row][vector]
+type Sums = list[list[Value]]  # [row][vector]
 
 _MOST_ROWS = 8  # each row takes an address register
 _BUSY_SUMS = 12

@@ -5,7 +5,7 @@ a block of units, or the leftover units of several rows side by side.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from recurra.cells.graph import Node, in_order
 from recurra.cpu.expressions import evaluate
@@ -30,7 +30,7 @@ class Segment(NamedTuple):
         return 1 << (self.units - 1).bit_length()
 
 
-Access: TypeAlias = Callable[[Segment], Pointer]
+type Access = Callable[[Segment], Pointer]
 
 
 def epilogue(

@@ -11,7 +11,6 @@ A *group* has some of the batch's rows. Its tasks, or *parts*, share out the uni
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from recurra.cells.graph import Node
 from recurra.cells.stages import SEQUENCES, Place, Stage, StagedStep
@@ -42,7 +41,7 @@ from recurra.runtime.memory import LINE, padded_stride
 from recurra.runtime.program import COUNTER_WORDS
 from recurra.runtime.task import Task
 
-Locator: TypeAlias = Callable[[Value], Pointer]  # from a row's index in its group
+type Locator = Callable[[Value], Pointer]  # from a row's index in its group
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from recurra.cpu.rnn.tape import Tape
 from recurra.cpu.rnn.weights import Weights
 from recurra.cpu.tokens import Tokens
 from recurra.runtime.buffers import Buffer, Layout
-from recurra.runtime.recording import Option
 
 _PIPELINE_GAIN = 0.95  # of the time without one, which a pipeline's estimate must beat
 _PIPELINE_DOUBT = 1.5  # within this factor, the estimate may well be wrong
@@ -44,7 +43,7 @@ class Pass:
     def cell(self, layer: int, direction: int) -> int:
         return layer * self.descriptor.directions + direction
 
-    def _choose(self, subject: str, options: Sequence[Option]) -> Option:
+    def _choose[Option](self, subject: str, options: Sequence[Option]) -> Option:
         """Checkpoints have the layout of one plan, so a pass that recomputes keeps to the first guess."""
         steps, rows, *_ = self.shape
         if self.shape.tape == "recompute":

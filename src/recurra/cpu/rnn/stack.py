@@ -4,7 +4,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Hashable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from recurra.jit.dots import Dot
 from recurra.jit.storage import ITEMSIZES
 from recurra.runtime.memory import LINE, round_up
 
-Masks: TypeAlias = frozenset[str]  # the kinds that a call draws, named as in `RNNDescriptor.dropouts`
+type Masks = frozenset[str]  # the kinds that a call draws, named as in `RNNDescriptor.dropouts`
 NO_MASKS: Masks = frozenset()
 _differentiate = functools.lru_cache(256)(differentiate)
 

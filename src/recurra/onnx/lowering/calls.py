@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,8 +52,8 @@ class Incoming(Protocol):
     def fixed(self) -> Array: ...
 
 
-Value: TypeAlias = Tensor | Known | Array | Incoming  # an array is a constant
-Lowering: TypeAlias = Callable[["Call"], Any]  # gives a value, or a list of them
+type Value = Tensor | Known | Array | Incoming  # an array is a constant
+type Lowering = Callable[["Call"], Any]  # gives a value, or a list of them
 
 
 def _is_incoming(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """A convolution's own copy of its weights, in the forms that its algorithms read."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ class PackedWeights:
 
     If it `saves_memory`, it keeps no Winograd form in floats, and each run makes what it needs.
     """
+
+    sources: Sequence[Array] = ()  # what its owner keeps alive with it
 
     def __init__(
         self, d: ConvDescriptor, weight: Array, quantised: Quantised | None = None, saves_memory: bool = False

@@ -1,14 +1,14 @@
 """The order of a stack's layers and of the masks between them, for any back end."""
 
 from collections.abc import Collection
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from recurra.descriptors.rnn import RNNDescriptor
 
-Rows = TypeVar("Rows")  # a back end's array with a row for each token
 
+class Backend[Rows](Protocol):
+    """`Rows` is its array with a row for each token."""
 
-class Backend(Protocol[Rows]):
     def layer(self, layer: int, given: Rows, /) -> Rows | None:
         """A layer's output from its input or, going back, its input's gradient, if anything needs that."""
 
@@ -21,7 +21,7 @@ def _masks_before(layer: int, kinds: Collection[str]) -> list[tuple[str, int]]:
     return [(kind, number) for kind, number in numbers.items() if kind in kinds and number >= 0]
 
 
-def forward(descriptor: RNNDescriptor, backend: Backend[Rows], x: Rows, kinds: Collection[str]) -> Rows:
+def forward[Rows](descriptor: RNNDescriptor, backend: Backend[Rows], x: Rows, kinds: Collection[str]) -> Rows:
     """`kinds` are the masks that the call draws. Those inside the recurrence are the back end's matter."""
     for layer in range(descriptor.num_layers):
         for mask in _masks_before(layer, kinds):
@@ -32,7 +32,7 @@ def forward(descriptor: RNNDescriptor, backend: Backend[Rows], x: Rows, kinds: C
     return x
 
 
-def backward(
+def backward[Rows](
     descriptor: RNNDescriptor, backend: Backend[Rows], dy: Rows, kinds: Collection[str]
 ) -> Rows | None:
     """The gradient of the stack's input, if it is wanted."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from recurra.descriptors.linear import Program
 from recurra.jit.control import local_array, loop
@@ -11,7 +11,7 @@ from recurra.jit.values import Index, Type, Value, fma, integer
 
 _UNROLLED = 64  # vectors; a larger box goes through the stack, an axis at a time
 
-Place: TypeAlias = tuple[Index, ...]
+type Place = tuple[Index, ...]
 
 
 def run(program: Program, inputs: Sequence[Value]) -> list[Value]:
