@@ -21,6 +21,10 @@ from recurra.torch import cpu
 from recurra.torch.spec import frozen_stack_of, stack_of
 
 os.environ.setdefault("KERAS_BACKEND", "torch")  # the others get processes of their own
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > (
+    _DAY := 86_400
+):  # the hub's client overflows at 25 days
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(_DAY)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

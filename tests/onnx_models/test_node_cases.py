@@ -16,7 +16,7 @@ from onnxruntime import InferenceSession as TheirSession
 from recurra.onnx import InferenceSession, lowering, repairs
 from recurra.onnx.model import Node
 
-OPERATORS = sorted(name for name in lowering.OPERATORS if onnx.defs.has(name))
+OPERATORS = sorted(name for name in lowering.OPERATORS if "." not in name)
 MODULES = {name.replace("_", ""): name for _, name, _ in pkgutil.iter_modules(cases.__path__)}
 MODULES = {
     "batchnormalization": "batchnorm",

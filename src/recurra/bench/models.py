@@ -1,15 +1,15 @@
 """Whole networks to time, each with an input. All but ResNet-18 have random weights."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
+
+from recurra.bench.downloads import file_from_hub
 
 _RESNET_SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"
 
@@ -52,13 +52,10 @@ def _resnet(depths: tuple[int, ...], block: Callable[[int], list[tuple[int, int]
 
 def resnet18() -> nn.Module:
     """With the ImageNet weights of timm's `resnet18.a1_in1k`, by Ross Wightman (Apache License 2.0)."""
-    from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
     model = _resnet((2, 2, 2, 2), lambda width: [(width, 3), (width, 3)])
-    path = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    if hashlib.sha256(Path(path).read_bytes()).hexdigest() != _RESNET_SHA256:
-        raise ValueError(f"{path} does not have the expected checksum")
+    path = file_from_hub("timm/resnet18.a1_in1k", "main", "model.safetensors", _RESNET_SHA256)
     model.load_state_dict(load_file(path))
     return model
 
