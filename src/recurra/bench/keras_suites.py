@@ -35,6 +35,10 @@ def train(row: Row, threads: int) -> Heat:
     x, y = row.random_input().swapaxes(0, 1).copy(), np.ones((row.batch, 1), np.float32)
     for sequence, length in zip(x, () if row.lengths is None else row.lengths, strict=False):
         sequence[: row.steps - length] = 0  # padded in front, as by `pad_sequences`
+    if keras.backend.backend() == "torch":  # an earlier row's contestant may have left it otherwise
+        from recurra.bench import torch_peers
+
+        torch_peers.contestant("", "", object, threads, gradients=True).ready()
     ours, theirs = accelerate(_model(row)), _model(row)
     contestants = [
         Contestant(library, keras.backend.backend(), functools.partial(model.train_on_batch, x, y))
