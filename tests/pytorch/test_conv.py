@@ -308,6 +308,24 @@ def test_a_repeated_call_sees_new_values_and_forms(convert):
                 module.bias.data = module.bias + 1
 
 
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("taps, stride, padding", [(1, 2, 0), (2, (2, 4), 1), (1, (1, 8), (0, 2))])
+def test_points_that_a_stride_skips_reach_no_result(guard_pages, taps, stride, padding, mode):
+    theirs = nn.Conv2d(5, 3, taps, stride, padding, padding_mode=mode).double()
+    ours = recurra.torch.accelerate(copy.deepcopy(theirs))
+    x = randn(2, 5, 7, 37).requires_grad_()
+    is_skipped = torch.autograd.grad(theirs(x).square().sum(), x)[0] == 0
+    found, expected = (
+        [y := layer(given), *torch.autograd.grad(y.square().sum(), [given, *layer.parameters()])]
+        for layer, given in (
+            (ours, x.detach().masked_fill(is_skipped, torch.nan).requires_grad_()),
+            (theirs, x),
+        )
+    )
+    assert is_skipped.any()
+    oracle.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("layout", [FIRST, LAST])
 def test_pretrained_resnet18_gives_the_same_classes(layout):
     model = models.resnet18()

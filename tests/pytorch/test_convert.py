@@ -214,18 +214,6 @@ def test_converting_nothing_warns_once(convert, make, reason):
     oracle.assert_close(restore(model)(X), plain(X))
 
 
-@pytest.mark.filterwarnings("error")
-def test_thin_strided_layers_of_one_tap_are_left_alone():
-    others = [
-        nn.Conv2d(4, 4, 1),
-        nn.Conv2d(4, 8, 1, 2),
-        nn.Conv1d(4, 4, 3, 2),
-        nn.ConvTranspose1d(4, 4, 1, 2),
-    ]
-    model = accelerate(nn.ModuleList([nn.Conv1d(32, 4, 1, stride=2), *others]))
-    assert [type(each).__module__.startswith("recurra") for each in model] == [False] + [True] * 4
-
-
 def test_converting_again_is_silent_but_quantizing_no_recurrent_layer_is_not():
     freeze(accelerate(accelerate(Model())))
     with pytest.warns(UserWarning, match="only recurrent layers"):

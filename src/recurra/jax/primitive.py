@@ -58,7 +58,7 @@ def _launch(
     prepared_for, sizes = functools.cache(prepare_for), [layout.nbytes for layout in results.values()]
 
     def run(_: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        addresses = [address(np.asarray(each)) for each in (*inputs, *outputs)]
+        addresses = [address(each.__array__()) for each in (*inputs, *outputs)]
         for start, size in zip(addresses[len(inputs) :], sizes, strict=True):
             prefer_huge_pages(start, size)
         with machine.OwnThreads() as threads:

@@ -11,8 +11,6 @@ from recurra.torch import base
 from recurra.torch.conv_call import Options
 from recurra.torch.conv_layer import Layer, recorded
 
-_FEW_CHANNELS = 8
-
 
 class _Convolution(base.Accelerated):
     """It reads its attributes at each call, and the same ones as torch.nn does."""
@@ -30,9 +28,7 @@ class _Convolution(base.Accelerated):
 
     @staticmethod
     def gains(module: Any) -> bool:
-        """A strided layer of one tap fills our vectors with neither its pixels nor a few outputs."""
-        skips_pixels = max(module.kernel_size) == 1 < max(module.stride) and not module.transposed
-        return bool(module.in_channels) and module.out_channels >= (_FEW_CHANNELS if skips_pixels else 1)
+        return bool(module.in_channels and module.out_channels)
 
     def _weights(self) -> tuple[Any, Any]:
         own = self._parameters  # a hook or a parametrisation takes the name out, and computes the tensor

@@ -24,6 +24,8 @@ from recurra.runtime.memory import LINE, round_up
 
 type PatchSize = tuple[tuple[int, int], ...]  # (steps, lattices) for each axis
 
+_WIDEST_GAP = 8  # stride up to which a strip takes the skipped points too
+
 
 def even_size(total: int, most: int) -> int:
     """The size of the fewest equal parts, none over `most`, that make up `total`."""
@@ -67,8 +69,8 @@ class Cells:
 
 
 @functools.lru_cache(1024)
-def cells_of(axis: Axis, transposed: bool, taps: range) -> Cells:
-    """Only `taps` are read."""
+def cells_of(axis: Axis, transposed: bool, taps: range, with_gaps: bool = False) -> Cells:
+    """Only `taps` are read. `with_gaps`, a strip also has the points that the stride skips."""
     stride, period = axis.stride, axis.dilation if axis.stride == 1 else 1
     offsets: list[list[tuple[int, int]]] = [[] for _ in range(stride if transposed else 1)]
     skipped = axis.before // stride if transposed else 0  # cells that are cropped whole
@@ -85,7 +87,7 @@ def cells_of(axis: Axis, transposed: bool, taps: range) -> Cells:
     )
     rows, points = (max(read[part] for phase in reads for read in phase) for part in (0, 1))
     phases, y_origin = len(reads), skipped * stride - axis.before if transposed else 0
-    x = Footprint(origin, scale, period * scale, rows, points)
+    x = Footprint(origin, scale, period * scale, rows, scale - 1 if with_gaps else points)
     return Cells(period, x, Footprint(y_origin, phases, period * phases, 0, phases - 1), reads)
 
 
@@ -174,11 +176,14 @@ class Problem(NamedTuple):
     ) -> "Problem":
         axes, counts = [cells_of(Axis(), False, range(1))], [x_shape[0]]
         is_pointwise = is_uncropped = True
-        for axis, x_size in zip(d.axes, x_shape[2:], strict=True):
+        # From a plane, whole rows are copied far sooner than a few points for each cell.
+        has_gaps = planar[0] and not d.transposed and all(axis.reach <= axis.stride for axis in d.axes)
+        for number, (axis, x_size) in enumerate(zip(d.axes, x_shape[2:], strict=True), 1):
             y_size, taps = axis.output_size(x_size, d.transposed), range(axis.taps)
             if skips_idle_taps and d.padding_mode == "zeros" and not isinstance(d.tile, int):
                 taps = _taps_that_matter(axis, d.transposed, x_size, y_size)
-            axes.append(cells_of(axis, d.transposed, taps))
+            with_gaps = has_gaps and number == len(d.axes) and 1 < axis.stride <= _WIDEST_GAP
+            axes.append(cells_of(axis, d.transposed, taps, with_gaps))
             counts.append(axes[-1].count(y_size))
             origin, scale, _, *extra = axes[-1].x
             is_pointwise &= origin == 0 and not any(extra) and (counts[-1] - 1) * scale < x_size
