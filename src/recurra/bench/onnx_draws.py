@@ -168,10 +168,10 @@ def _pooling(d: Drawing, x: str) -> str:
     window = [min(size, d.random.randint(2, 3)) for size in sides]
     pads = [d.random.randrange(side) for side in window * 2]
     option = "ceil_mode" if operator == "MaxPool" or d.random.random() < 0.5 else "count_include_pad"
-    strides = [d.random.randint(1, 2) for _ in sides]
-    return d.add(
-        operator, x, kernel_shape=window, strides=strides, pads=pads, **{option: d.random.randrange(2)}
-    )
+    strides, flag = [d.random.randint(1, 2) for _ in sides], d.random.randrange(2)
+    if flag and option == "ceil_mode":  # onnx and its runtime disagree on a window that starts in the padding
+        pads[len(sides) :] = [0] * len(sides)
+    return d.add(operator, x, kernel_shape=window, strides=strides, pads=pads, **{option: flag})
 
 
 def _resizing(d: Drawing, x: str) -> str:
@@ -213,7 +213,8 @@ def _padding(d: Drawing, x: str) -> str:
     before, after = (
         [0, 0, *(min(size - 1, d.random.randint(0, 2)) for size in d.shapes[x][2:])] for _ in "ba"
     )
-    return d.add("Pad", x, d.constant(before + after), mode=d.random.choice(["constant", "reflect", "edge"]))
+    modes = ["constant", "edge", "reflect"][: 2 + (min(d.shapes[x][2:], default=1) > 1)]
+    return d.add("Pad", x, d.constant(before + after), mode=d.random.choice(modes))
 
 
 def _shuffle(d: Drawing, x: str) -> str:
