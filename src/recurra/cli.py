@@ -82,7 +82,7 @@ def _bench(options: argparse.Namespace) -> None:
         whole = {"machine": facts(), "rows": results, "geometric_mean": report.geometric_mean(results)}
         print(json.dumps(whole, indent=2))
     if options.plot:
-        subject = "random problems" if options.random else chosen[0][1].summary
+        subject = "random problems" if options.random else chosen[0][1].summary.partition(";")[0]
         plot.draw(results, f"{subject}: {targets.host_cpu()}, {threads} thread(s)", options.plot)
 
 
