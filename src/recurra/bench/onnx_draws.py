@@ -47,8 +47,9 @@ class Drawing:
         types[""] = onnx.TypeProto()
         schema = onnx.defs.get_schema(operator, _OPSETS[0].version)
         found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=_OPSETS)
-        result = found.get(name, types[inputs[0]])  # older releases infer nothing for GroupNormalization
-        self.shapes[name] = tuple(size.dim_value for size in result.tensor_type.shape.dim)
+        shape = tuple(size.dim_value for size in found.get(name, onnx.TypeProto()).tensor_type.shape.dim)
+        # Older releases infer no shape for this one.
+        self.shapes[name] = self.shapes[inputs[0]] if operator == "GroupNormalization" else shape
         self.nodes.append(node)
         return name
 
