@@ -178,7 +178,7 @@ class WinogradDescriptor:
         sizes, order = self._blocks()
         return (
             values.reshape([sizes[axis] for axis in order])
-            .transpose(np.argsort(order))
+            .transpose(np.argsort(order).tolist())
             .reshape(-1, self.oc, self.ic)
         )
 

@@ -85,7 +85,8 @@ class _ResidentTile(Tile):
         shape = warps, _WARP_UNITS, side
         if not stays:
             return let(_rearranged(matrix, (warps, 8, 2, side), (0, 2, 1, 3), shape))
-        # Triton keeps a product's result in registers, but puts anything loaded in shared memory.
+        # Triton keeps a product's result in registers, but puts anything loaded in shared memory. So the
+        # weights are added to a product of zeros.
         # Of each 8 columns, a thread gets 2 t and 2 t + 1; with TF32 it must supply t and t + 4.
         columns = (side // 8, 2, 4) if self.scan.tf32 else (side // 8, 1, 8)
         matrix = let(_rearranged(matrix, (warps, 8, 2, *columns), (0, 2, 1, 3, 5, 4), shape))

@@ -19,7 +19,7 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-_TESTS = {
+_TESTS: dict[str, Callable[..., Any]] = {
     "Equal": np.equal, "Less": np.less, "Greater": np.greater, "LessOrEqual": np.less_equal,
     "GreaterOrEqual": np.greater_equal, "And": np.logical_and, "Or": np.logical_or, "Not": np.logical_not,
 }  # fmt: skip

@@ -57,7 +57,8 @@ def term_tables(
     phases, tables, first = [], [], 0
     channels = np.arange(inputs_in_a_slab(c))[:, None, None] * (x.channel_size, c.taps * c.width)
     for phase in itertools.product(*(range(cells.phases) for cells in axes)):
-        pixels, taps, home = np.zeros(1, np.int64), np.zeros(1, np.int64), 0
+        pixels: Array = np.zeros(1, np.int64)
+        taps, home = pixels, 0
         for axis, (cells, side) in enumerate(zip(axes, kernel_sides, strict=True)):
             rows, points, own = np.array(cells.reads[phase[axis]], np.int64).reshape(-1, 3).T
             pixels, taps = np.add.outer(pixels, x.pixel(axis, rows, points)), np.add.outer(taps * side, own)
