@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from recurra.runtime.memory import Array
+from recurra.runtime.memory import Array, round_up
 
 _ACTIVATIONS = (
     "Relu", "LeakyRelu", "Sigmoid", "Tanh", "Elu", "Selu", "Softplus", "Softsign", "HardSigmoid", "HardSwish",
@@ -47,9 +47,9 @@ class Drawing:
         types[""] = onnx.TypeProto()
         schema = onnx.defs.get_schema(operator, _OPSETS[0].version)
         found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=_OPSETS)
-        shape = tuple(size.dim_value for size in found.get(name, onnx.TypeProto()).tensor_type.shape.dim)
         # Older releases infer no shape for this one.
-        self.shapes[name] = self.shapes[inputs[0]] if operator == "GroupNormalization" else shape
+        result = types[inputs[0]] if operator == "GroupNormalization" else found[name]
+        self.shapes[name] = tuple(size.dim_value for size in result.tensor_type.shape.dim)
         self.nodes.append(node)
         return name
 
@@ -170,8 +170,11 @@ def _pooling(d: Drawing, x: str) -> str:
     pads = [d.random.randrange(side) for side in window * 2]
     option = "ceil_mode" if operator == "MaxPool" or d.random.random() < 0.5 else "count_include_pad"
     strides, flag = [d.random.randint(1, 2) for _ in sides], d.random.randrange(2)
-    if flag and option == "ceil_mode":  # onnx and its runtime disagree on a window that starts in the padding
-        pads[len(sides) :] = [0] * len(sides)
+    for axis, (size, side, stride) in enumerate(zip(sides, window, strides, strict=True)):
+        before, after = pads[axis :: len(sides)]
+        # onnx and its runtime disagree on a last window that starts in the padding.
+        if flag and option == "ceil_mode" and round_up(size + before + after - side, stride) >= size + before:
+            pads[len(sides) + axis] = 0
     return d.add(operator, x, kernel_shape=window, strides=strides, pads=pads, **{option: flag})
 
 
@@ -214,7 +217,7 @@ def _padding(d: Drawing, x: str) -> str:
     before, after = (
         [0, 0, *(min(size - 1, d.random.randint(0, 2)) for size in d.shapes[x][2:])] for _ in "ba"
     )
-    modes = ["constant", "edge", "reflect"][: 2 + (min(d.shapes[x][2:], default=1) > 1)]
+    modes = ["constant", "edge"] if 1 in d.shapes[x][2:] else ["constant", "edge", "reflect"]
     return d.add("Pad", x, d.constant(before + after), mode=d.random.choice(modes))
 
 
